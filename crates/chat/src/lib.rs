@@ -1,0 +1,1 @@
+//! Internal to Kiln: tokenizers, chat templates, output parsers and grammars.

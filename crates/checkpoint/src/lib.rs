@@ -1,0 +1,1 @@
+//! Internal to Kiln: hub downloads, safetensors, configs and quantizing.

@@ -1,0 +1,1 @@
+//! Internal to Kiln: the op cases that every backend must pass.

@@ -1,0 +1,1 @@
+//! Internal to Kiln: the scheduler, the cache manager, sampling and the loop.

@@ -1,0 +1,1 @@
+//! Internal to Kiln: the GPU backend, on wgpu.
