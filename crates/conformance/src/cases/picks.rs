@@ -1,0 +1,74 @@
+//! Choosing tokens. The logits are inputs, so every backend must choose the very same ones.
+
+use super::Table;
+use crate::rig::{Rig, span};
+use crate::{Sensitivity::Exact, Size, Trial};
+use kiln_program::pick::{BANNED, Edit, Pick, Sampling, noise_key};
+use kiln_program::{NetworkBuilder, Random, Result, Space, TokenId};
+
+pub fn add(table: &mut Table) {
+    for (size, vocabulary) in [(Size::Small, 37), (Size::Small, 5003), (Size::Real, 262_144)] {
+        // From nearly flat, as random weights give, to a few tokens holding most of the mass.
+        for deviation in [0.5, 4.0] {
+            let name = format!("pick from {vocabulary} at {deviation}");
+            table.add(name, size, Exact, move || picks(vocabulary, deviation));
+        }
+    }
+}
+
+fn picks(vocabulary: usize, deviation: f32) -> Result<Trial> {
+    const ROWS: usize = 14;
+    let mut network = NetworkBuilder::default();
+    let p = &mut network.decoder();
+    let input = p.input(Space::Step, vocabulary);
+    let logits = p.output_rows(input)?;
+    p.set_logits(logits)?;
+
+    let mut rig = Rig::new(network);
+    let mut random = Random::new(vocabulary as u64);
+    for (round, rows) in [ROWS, 1, ROWS, 1, 2].into_iter().enumerate() {
+        let logits = &mut rig.step(&[span(0, 0, rows)]).inputs[0];
+        // A sum of uniform numbers has tails, and so clear leaders.
+        logits.iter_mut().for_each(|x| *x = deviation * (*x + random.centred(1.0)));
+        // A tie for the lead.
+        (logits[20], logits[vocabulary - 2]) = (4.0 * deviation, 4.0 * deviation);
+        let kinds = (0..rows as u32).rev().zip(round * 3 % ROWS..);
+        let picks = kinds.map(|(row, kind)| (row, pick(kind % ROWS, vocabulary, &mut random)));
+        rig.pick(picks.collect::<Vec<_>>());
+    }
+    rig.step(&[span(0, 0, 3)]);
+    Ok(rig.finish())
+}
+
+fn pick(kind: usize, vocabulary: usize, random: &mut Random) -> Pick {
+    let key = noise_key(random.bits(), 0);
+    let sample = |temperature, top_k, top_p, min_p| Pick {
+        sampling: Some(Sampling { temperature, top_k, top_p, min_p, key }),
+        ..Pick::default()
+    };
+    let words = vocabulary.div_ceil(32);
+    let sparse = Some((0..words).map(|_| (random.bits() & random.bits()) as u32 | 2).collect());
+    let only_one = Some((0..words).map(|word| u32::from(word == words - 1)).collect());
+    let edit = |token: usize| Edit {
+        token: TokenId(token as u32),
+        penalty: 1.3,
+        offset: if token == 20 { BANNED } else { random.centred(3.0) },
+    };
+    let edits = (0..vocabulary).step_by(2).take(700).map(edit).collect();
+    match kind {
+        0 => Pick::default(),
+        1 => Pick { edits, return_logits: true, ..Pick::default() },
+        2 => Pick { allowed: sparse, ..Pick::default() },
+        3 => sample(0.7, 40, 0.9, 0.0),
+        4 => sample(1.0, 0, 1.0, 0.0),
+        5 => sample(1.0, 0, 0.6, 0.0),
+        6 => sample(1.5, 0, 1.0, 0.1),
+        7 => sample(0.8, 1, 1.0, 0.0),
+        8 => sample(2.0, 3000, 0.5, 0.01),
+        9 => sample(0.01, 0, 0.95, 0.0),
+        10 => sample(1.0, 0, 0.001, 0.0),
+        11 => Pick { allowed: only_one, ..sample(1.0, 20, 0.9, 0.0) },
+        12 => Pick { edits, allowed: sparse, return_logits: true, ..sample(0.9, 20, 0.8, 0.05) },
+        _ => sample(1.0, 5, 1.0, 0.0),
+    }
+}

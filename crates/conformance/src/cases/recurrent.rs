@@ -1,0 +1,102 @@
+//! Convolutions and the delta rule: ragged batches, snapshots, reused slots and drafts.
+
+use super::Table;
+use crate::rig::{Rig, misaligned, span};
+use crate::{Sensitivity, Size, Trial};
+use kiln_program::op::{CausalConvolution, GatedDelta};
+use kiln_program::{Activation, NetworkBuilder, Random, Recurrence, Result, SlotId, Space, State};
+
+pub fn add(table: &mut Table) {
+    for (channels, taps) in [(131, 3), (512, 4)] {
+        let name = format!("convolution {channels} x {taps}");
+        table.add(name, Size::Small, Sensitivity::Exact, move || convolution(channels, taps));
+    }
+    for (size, key_heads, value_heads, key_width, value_width, prompt) in [
+        (Size::Small, 2, 6, 64, 128, 70),
+        (Size::Small, 1, 2, 128, 64, 70),
+        (Size::Small, 3, 3, 32, 24, 20),
+        (Size::Real, 16, 32, 128, 128, 130),
+        (Size::Huge, 16, 32, 128, 128, 2048),
+    ] {
+        let name =
+            format!("delta {key_heads}/{value_heads} x {key_width}/{value_width} over {prompt}");
+        // Long spans may be solved in chunks, with matrix operands.
+        table.add(name, size, Sensitivity::FloatWeights, move || {
+            delta([key_heads, value_heads], [key_width, value_width], prompt)
+        });
+    }
+}
+
+fn convolution(channels: usize, taps: usize) -> Result<Trial> {
+    let mut network = NetworkBuilder::default();
+    let p = &mut network.decoder();
+    let mut random = Random::new(8);
+    let input = misaligned(p, channels);
+    let bias = random.vector(channels, 0.0, 0.5);
+    for (bias, activation) in [(None, Activation::Silu), (Some(bias), Activation::Identity)] {
+        let state = p.state(State::Convolution { channels, taps });
+        let weight = random.vector(channels * taps, 0.0, 0.5);
+        let output = p.push(CausalConvolution { state, input, weight, bias, activation })?;
+        p.keep(output);
+    }
+    Ok(history(network, 70))
+}
+
+fn delta(heads: [usize; 2], widths: [usize; 2], prompt: usize) -> Result<Trial> {
+    let ([key_heads, value_heads], [key_width, value_width]) = (heads, widths);
+    let mut network = NetworkBuilder::default();
+    let p = &mut network.decoder();
+    let mut random = Random::new(9);
+    let (keys, values) = (key_heads * key_width, value_heads * value_width);
+    let (mixed, gates) = (p.input(Space::Step, 2 * keys + values), misaligned(p, 2 * value_heads));
+    let op = GatedDelta {
+        state: p.state(State::Delta { key_heads, value_heads, key_width, value_width }),
+        query: mixed.columns(0, keys),
+        key: mixed.columns(keys, keys),
+        value: mixed.columns(2 * keys, values),
+        decay: gates.columns(0, value_heads),
+        beta: gates.columns(value_heads, value_heads),
+        // From heads that remember everything to heads that forget at once.
+        decay_rate: [0.01, 16.0, 0.3].into_iter().cycle().take(value_heads).collect(),
+        decay_bias: random.vector(value_heads, -1.0, 1.0),
+    };
+    let output = p.push(op)?;
+    p.keep(output);
+    Ok(history(network, prompt))
+}
+
+fn history(network: NetworkBuilder, prompt: usize) -> Trial {
+    let moved = |source: Option<u32>, destination: u32| Recurrence {
+        source: source.map(SlotId),
+        destination: SlotId(destination),
+        ..Recurrence::default()
+    };
+    let draft =
+        |slot, replay, tentative| Recurrence { replay, tentative, ..moved(Some(slot), slot) };
+    let stay = |slot| draft(slot, 0, 0);
+    let steps: [&[(usize, Recurrence)]; 11] = [
+        &[(prompt, moved(None, 2)), (1, moved(None, 0)), (2, moved(None, 1))],
+        &[(1, stay(0)), (1, stay(1)), (1, stay(2))],
+        &[(1, stay(2))],
+        // Slot 2 is now a snapshot, which two sequences resume from.
+        &[(37, moved(Some(2), 3)), (1, moved(Some(2), 4)), (3, stay(1))],
+        // Slot 0 goes to a new sequence.
+        &[(2, moved(None, 0)), (1, stay(3)), (1, stay(2))],
+        &[(5, draft(3, 0, 4)), (9, draft(4, 0, 8)), (3, draft(0, 0, 2))],
+        // The drafts are accepted in part, in full and not at all.
+        &[(4, draft(3, 2, 3)), (1, draft(4, 8, 0)), (1, draft(0, 0, 0))],
+        &[(3, draft(3, 1, 2))],
+        &[(40, Recurrence { replay: 2, tentative: 3, ..moved(Some(3), 1) }), (1, stay(4))],
+        &[(1, draft(1, 1, 0))],
+        &[(1, stay(1)), (1, stay(0))],
+    ];
+    let mut rig = Rig::new(network);
+    for sequences in steps {
+        let spans: Vec<_> =
+            (0..).zip(sequences).map(|(id, &(rows, _))| span(id, 0, rows)).collect();
+        for (sequence, &(_, recurrence)) in rig.step(&spans).sequences.iter_mut().zip(sequences) {
+            sequence.recurrence = Some(recurrence);
+        }
+    }
+    rig.finish()
+}

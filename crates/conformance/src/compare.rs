@@ -1,0 +1,110 @@
+//! How far a result may be from the reference's, and why.
+
+/// Where a backend rounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// Matrix operands may be f16.
+    Half,
+    /// Activations are int8 against quantized weights, and f32 otherwise.
+    Int8,
+}
+
+/// The coarsest rounding that a case passes through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sensitivity {
+    /// f32 throughout.
+    Exact,
+    FloatWeights,
+    QuantizedWeights,
+    HalfCache,
+    CompressedCache,
+    /// Several layers of all of these.
+    Network,
+}
+
+impl Arithmetic {
+    /// The limit for a row's `‖found - expected‖ / ‖expected‖`.
+    pub(crate) fn tolerance(self, sensitivity: Sensitivity) -> f32 {
+        // Sums of thousands of f32 in another order, and approximate exponentials.
+        const SINGLE: f32 = 1e-4;
+        // Each f16 operand is off by about 2e-4. A gate multiplies two such products, and the
+        // worst of hundreds of rows is a few times the typical one.
+        const HALF: f32 = 2e-3;
+        // A uniform block rounded to 254 steps is off by 4e-3, with the same margins.
+        const INT8: f32 = 2e-2;
+        match (sensitivity, self) {
+            (Sensitivity::Exact, _) | (Sensitivity::FloatWeights, Self::Int8) => SINGLE,
+            (Sensitivity::FloatWeights | Sensitivity::QuantizedWeights, Self::Half) => HALF,
+            (Sensitivity::QuantizedWeights, Self::Int8) => INT8,
+            // The scores have a deviation of 2, and the softmax turns their error into a ratio.
+            (Sensitivity::HalfCache, _) => 2.0 * HALF,
+            // Queries may be int8, and a number on a border may take the neighbouring code.
+            (Sensitivity::CompressedCache, _) => 1.5 * INT8,
+            (Sensitivity::Network, Self::Half) => 4.0 * HALF,
+            (Sensitivity::Network, Self::Int8) => 3.0 * INT8,
+        }
+    }
+}
+
+/// The worst row's error as a share of the tolerance, or the first row that is too far off.
+pub(crate) fn rows(
+    found: &[f32],
+    expected: &[f32],
+    width: usize,
+    tolerance: f32,
+) -> Result<f32, String> {
+    /// A narrower row can be near zero by chance, so the whole value gives its scale.
+    const NARROW: usize = 16;
+    /// How many times the tolerance a single number may be off, so that none hides in a wide row.
+    const SINGLE_NUMBER: f64 = 8.0;
+    if found.len() != expected.len() {
+        return Err(format!("{} numbers, not {}", found.len(), expected.len()));
+    }
+    let whole = rms(expected.iter().copied());
+    let mut worst: f64 = 0.0;
+    for (row, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
+        let scale = if width < NARROW { whole } else { rms(expected.iter().copied()) }.max(1e-20);
+        for (column, (&found, &expected)) in found.iter().zip(expected).enumerate() {
+            let limit = SINGLE_NUMBER * f64::from(tolerance) * (scale + f64::from(expected.abs()));
+            if !found.is_finite() || f64::from(found - expected).abs() > limit {
+                return Err(format!("row {row}, column {column}: {found}, not {expected}"));
+            }
+        }
+        let error = rms(found.iter().zip(expected).map(|(a, b)| a - b)) / scale;
+        if error.is_nan() || error > f64::from(tolerance) {
+            return Err(format!("row {row}: relative error {error:.2e}, above {tolerance:.0e}"));
+        }
+        worst = worst.max(error);
+    }
+    Ok(worst as f32 / tolerance)
+}
+
+fn rms(numbers: impl ExactSizeIterator<Item = f32>) -> f64 {
+    let count = numbers.len().max(1) as f64;
+    (numbers.map(|x| f64::from(x).powi(2)).sum::<f64>() / count).sqrt()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::rows;
+
+    #[test]
+    fn faults_are_found_wherever_they_hide() {
+        let mut expected = vec![1.0; 8192];
+        expected[..4096].fill(1e5);
+        let with = |index: usize, number: f32| {
+            let mut found = expected.clone();
+            found[index] = number;
+            rows(&found, &expected, 4096, 0.02)
+        };
+        assert!(with(5000, 1.01).is_ok());
+        assert!(
+            with(5000, 0.0).is_err(),
+            "one unwritten number, in a small row beside a large one"
+        );
+        assert!(with(7, f32::NAN).is_err());
+        let shrunk: Vec<_> = expected.iter().map(|x| 0.97 * x).collect();
+        assert!(rows(&shrunk, &expected, 4096, 0.02).is_err());
+        assert!(rows(&expected[..4096], &expected, 4096, 0.02).is_err());
+    }
+}
