@@ -1,0 +1,4 @@
+mod builder;
+mod pick;
+mod turbo;
+mod weights;
