@@ -1,0 +1,121 @@
+//! Which files of a folder or a repository make up the model.
+
+use crate::error::AtPath;
+use crate::{Config, Error, Result};
+use std::collections::BTreeSet;
+use std::path::Path;
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+
+/// What a model may need beside its config and its weights.
+pub(crate) const COMPANIONS: [&str; 9] = [
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+];
+
+/// The names of a folder's files. A link to nothing is not a file.
+pub(crate) fn names_in(folder: &Path) -> Result<BTreeSet<String>> {
+    let entries = std::fs::read_dir(folder).at(folder)?.flatten();
+    let files = entries.filter(|entry| entry.path().is_file());
+    Ok(files.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}
+
+/// The weight files of a folder, all of which are there.
+pub(crate) fn weights_in(folder: &Path) -> Result<Vec<String>> {
+    let index = Config::read_if_present(&folder.join(INDEX))?;
+    let indexed = indexed_files(&index)?;
+    choose_weights(&names_in(folder)?, indexed).map_err(|problem| Error::file(folder, problem))
+}
+
+pub(crate) fn indexed_files(index: &Config) -> Result<BTreeSet<String>> {
+    let map = index.section("weight_map")?;
+    map.fields().keys().map(|tensor| map.get(tensor)).collect()
+}
+
+/// Picks the weights among `names`, or says what the folder or repository lacks.
+pub(crate) fn choose_weights(
+    names: &BTreeSet<String>,
+    indexed: BTreeSet<String>,
+) -> Result<Vec<String>, String> {
+    if names.contains(SINGLE_FILE) {
+        return Ok(vec![SINGLE_FILE.into()]);
+    }
+    let named = |start: &str| -> BTreeSet<String> {
+        let fits = |name: &&String| name.starts_with(start) && name.ends_with(".safetensors");
+        names.iter().filter(fits).flat_map(|name| fellow_shards(name)).collect()
+    };
+    let by_name = ["model", "weights"].map(named).into_iter().find(|files| !files.is_empty());
+    // Converters often copy the index of their source, which then names none of the files here.
+    let chosen = by_name.filter(|_| indexed.is_disjoint(names)).unwrap_or(indexed);
+    if let Some(missing) = chosen.difference(names).next() {
+        return Err(format!("lacks the weight file {missing}"));
+    }
+    if chosen.is_empty() { Err(no_weights(names)) } else { Ok(chosen.into_iter().collect()) }
+}
+
+pub(crate) fn shard_name(stem: &str, number: usize, count: usize) -> String {
+    format!("{stem}-{number:05}-of-{count:05}.safetensors")
+}
+
+/// All the shards that a name such as `model-00002-of-00003.safetensors` implies.
+fn fellow_shards(name: &str) -> Vec<String> {
+    let shards = || {
+        let (start, count) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
+        let (stem, count) = (start.rsplit_once('-')?.0, usize::from(count.parse::<u16>().ok()?));
+        let shards: Vec<_> = (1..=count).map(|number| shard_name(stem, number, count)).collect();
+        shards.iter().any(|shard| shard == name).then_some(shards)
+    };
+    shards().unwrap_or_else(|| vec![name.into()])
+}
+
+fn no_weights(names: &BTreeSet<String>) -> String {
+    let has = |ending: &str| names.iter().any(|name| name.ends_with(ending));
+    let found = if has(".gguf") {
+        "has only GGUF weights"
+    } else if has("adapter_config.json") {
+        "has only an adapter, which must first be merged into its base model"
+    } else if has(".bin") || has(".pth") || has(".pt") {
+        "has only pickled PyTorch weights"
+    } else {
+        "has no model.safetensors"
+    };
+    format!("{found}; Kiln loads safetensors checkpoints, in Hugging Face's or MLX's layout")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(names: &[&str], indexed: &[&str]) -> Result<Vec<String>, String> {
+        let set = |names: &[&str]| names.iter().map(|name| name.to_string()).collect();
+        choose_weights(&set(names), set(indexed))
+    }
+
+    const SHARDS: [&str; 2] =
+        ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+
+    #[test]
+    fn skips_second_copies_and_stale_indexes() {
+        let names = [SHARDS[0], SHARDS[1], "consolidated.safetensors"];
+        assert_eq!(choose(&names, &SHARDS).unwrap(), SHARDS);
+        assert_eq!(choose(&names, &["model-00001-of-00005.safetensors"]).unwrap(), SHARDS);
+        assert_eq!(choose(&[SINGLE_FILE], &SHARDS).unwrap(), [SINGLE_FILE]);
+    }
+
+    #[test]
+    fn names_a_missing_shard_with_or_without_an_index() {
+        for indexed in [&SHARDS[..], &[]] {
+            assert!(choose(&SHARDS[..1], indexed).unwrap_err().contains(SHARDS[1]));
+        }
+    }
+}

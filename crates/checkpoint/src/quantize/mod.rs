@@ -1,0 +1,175 @@
+//! Writes the weights that a family loaded as a quantized MLX checkpoint.
+
+mod encode;
+mod shard;
+mod staging;
+
+use crate::error::AtPath;
+use crate::weights::{Content, Export};
+use crate::{Error, Precision, Progress, Quantization, Result, Weights, files};
+use kiln_program::{FloatType, Format, Matrix};
+use serde_json::{Map, Value, json};
+use shard::Entry;
+use staging::Staging;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+/// As in mlx-lm.
+const SHARD_BYTES: u64 = 5 << 30;
+
+impl Weights<'_> {
+    /// Writes all that was loaded so far to the new folder `out`. If `progress` breaks off, or
+    /// anything fails, nothing is left.
+    pub fn write_quantized(
+        &self,
+        out: &Path,
+        quantization: Quantization,
+        progress: &dyn Fn(Progress) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let source = self.checkpoint.folder();
+        if self.checkpoint.declared.default.is_some() {
+            return Err(Error::file(source, "is already quantized; start from the original model"));
+        }
+        let entries = self.entries(quantization)?;
+        let staging = Staging::begin(out)?;
+        write_shards(&staging.folder, &entries, progress)?;
+        write_json(&staging.folder.join(files::CONFIG), &self.config_json(&entries, quantization))?;
+        for name in files::names_in(source)?.iter().filter(|name| travels_along(name)) {
+            // Not `fs::copy`, which would carry over a cache's read-only permissions.
+            let bytes = std::fs::read(source.join(name)).at(&source.join(name))?;
+            std::fs::write(staging.folder.join(name), bytes).at(out)?;
+        }
+        staging.publish()
+    }
+
+    fn entries(&self, quantization: Quantization) -> Result<Vec<Entry>> {
+        let exports = &self.ledger.borrow().exports;
+        let float_of = |export: &Export| match &export.content {
+            Content::Vector(_, float) => *float,
+            Content::Matrix(..) => None,
+        };
+        let usual_float = exports.values().find_map(float_of).unwrap_or(FloatType::Bf16);
+        let (mut entries, mut fitting, mut misfits) = (Vec::new(), 0, 0);
+        for (name, Export { shape, content }) in exports {
+            let (source, format) = match content {
+                Content::Vector(vector, float) => {
+                    let source = Matrix::from_f32(name, [1, vector.len()], vector.to_vec())?;
+                    (source, Format::Float(float.unwrap_or(usual_float)))
+                }
+                Content::Matrix(matrix, precision) => {
+                    let format = target_format(matrix, *precision, quantization);
+                    if *precision == Precision::Usual {
+                        *if format.is_some() { &mut fitting } else { &mut misfits } += 1;
+                    }
+                    (matrix.clone(), format.unwrap_or(matrix.format()))
+                }
+            };
+            entries.push(Entry { name: name.clone(), shape: shape.clone(), source, format });
+        }
+        let advice = "not a multiple of the group size; try a smaller one";
+        if fitting == 0 {
+            return Err(Error::Option(format!("the width of every matrix is {advice}")));
+        }
+        if misfits > 0 {
+            tracing::warn!("{misfits} matrices stay unquantized: their width is {advice}");
+        }
+        Ok(entries)
+    }
+
+    fn config_json(&self, entries: &[Entry], quantization: Quantization) -> Value {
+        let mut declared = quantization.to_json();
+        for entry in entries {
+            if let Some(own) = Quantization::of(entry.format).filter(|&own| own != quantization) {
+                declared[entry.module()] = own.to_json();
+            }
+        }
+        let mut config = Value::Object(self.checkpoint.config().fields().clone());
+        for (path, value) in &self.ledger.borrow().settings {
+            *path.iter().fold(&mut config, |object, key| &mut object[key]) = value.clone();
+        }
+        config["quantization"] = declared.clone();
+        config["quantization_config"] = declared;
+        config
+    }
+}
+
+/// `None` leaves the matrix as it is stored.
+fn target_format(matrix: &Matrix, precision: Precision, usual: Quantization) -> Option<Format> {
+    let Format::Float(float) = matrix.format() else { return None };
+    let quantization = match precision {
+        Precision::Usual => usual,
+        Precision::Fine => Quantization::FINE,
+        Precision::Float => return None,
+    };
+    quantization.fits(matrix.columns()).then(|| quantization.format(float))
+}
+
+fn write_shards(
+    folder: &Path,
+    entries: &[Entry],
+    progress: &dyn Fn(Progress) -> ControlFlow<()>,
+) -> Result<()> {
+    let (mut done, total) = (0, entries.iter().map(Entry::bytes).sum());
+    let mut advance = |bytes| {
+        done += bytes;
+        progress(Progress { done, total }).continue_value().ok_or(Error::Interrupted)
+    };
+    let shards = split(entries, SHARD_BYTES);
+    let mut weight_map = Map::new();
+    for (number, shard) in (1..).zip(&shards) {
+        let file = match shards.len() {
+            1 => files::SINGLE_FILE.into(),
+            count => files::shard_name("model", number, count),
+        };
+        shard::write(&folder.join(&file), shard, &mut advance)?;
+        let names = shard.iter().flat_map(Entry::tensors);
+        weight_map.extend(names.map(|(name, _)| (name, file.clone().into())));
+    }
+    let index = json!({"metadata": {"total_size": total}, "weight_map": weight_map});
+    write_json(&folder.join(files::INDEX), &index)
+}
+
+/// Runs of entries of at most `most` bytes, unless one entry alone has more.
+fn split(mut entries: &[Entry], most: u64) -> Vec<&[Entry]> {
+    let mut shards = Vec::new();
+    while !entries.is_empty() {
+        let mut bytes = 0;
+        let fits = |entry: &&Entry| {
+            bytes += entry.bytes();
+            bytes <= most
+        };
+        let (shard, rest) = entries.split_at(entries.iter().take_while(fits).count().max(1));
+        shards.push(shard);
+        entries = rest;
+    }
+    shards
+}
+
+/// The tokenizer, templates, other configs and the licence.
+fn travels_along(name: &str) -> bool {
+    files::COMPANIONS.contains(&name)
+        || ["vocab.json", "merges.txt", "tokenizer.model", "normalizer.json"].contains(&name)
+        || ["LICENSE", "NOTICE"].iter().any(|start| name.starts_with(start))
+}
+
+fn write_json(path: &Path, value: &Value) -> Result<()> {
+    std::fs::write(path, format!("{value:#}\n")).at(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shards_keep_to_their_size_and_take_oversized_tensors_alone() {
+        let entry = |floats: usize| Entry {
+            name: "a".into(),
+            shape: vec![floats],
+            source: Matrix::from_f32("a", [1, floats], vec![0.0; floats]).unwrap(),
+            format: Format::Float(FloatType::F32),
+        };
+        let entries = [3, 7, 1, 25, 4, 4].map(entry);
+        let counts: Vec<_> = split(&entries, 40).iter().map(|shard| shard.len()).collect();
+        assert_eq!(counts, [2, 1, 1, 2]);
+    }
+}

@@ -1,0 +1,85 @@
+//! Checks stored tensors against the shape that a family expects, and makes weights of them.
+
+use super::Weights;
+use crate::tensors::{Tensor, dtype_of};
+use crate::{Error, Quantization, Result};
+use kiln_program::{FloatType, Format, Matrix, Plane, Vector};
+use safetensors::Dtype;
+use std::ops::Range;
+
+const CONFIG: &str = "config.json";
+
+pub(super) fn vector(tensor: &Tensor, shape: &[usize]) -> Result<Vector> {
+    let float = tensor.float_type()?;
+    tensor.expect_shape(shape, CONFIG)?;
+    let count = shape.iter().product();
+    let mut bytes = vec![0; count * float.bytes()];
+    tensor.read(0, &mut bytes)?;
+    let vector: Vector = (0..count).map(|index| float.get(&bytes, index)).collect();
+    if vector.iter().any(|number| number.is_nan()) {
+        return Err(Error::tensor(&tensor.name, "holds NaN, so its file is corrupt"));
+    }
+    Ok(vector)
+}
+
+pub(super) fn floats(tensor: &Tensor, shape: &[usize]) -> Result<Matrix> {
+    let format = Format::Float(tensor.float_type()?);
+    tensor.expect_shape(shape, CONFIG)?;
+    lazy(vec![tensor.clone()], shape, format)
+}
+
+pub(super) fn quantized(
+    module: &Weights,
+    shape: &[usize],
+    declared: Option<Quantization>,
+) -> Result<Matrix> {
+    let (codes, scales) = (module.take("weight")?, module.take("scales")?);
+    let undeclared = "is quantized, but config.json has no `quantization`";
+    let declared = declared.ok_or_else(|| Error::tensor(&codes.name, undeclared))?;
+    let mut planes = vec![codes.clone(), scales.clone()];
+    let mut format = declared.format(FloatType::Bf16);
+    if let Format::Affine { scale_type, .. } = &mut format {
+        *scale_type = scales.float_type()?;
+        planes.push(module.take("biases")?.clone());
+    }
+    let basis = format!("{CONFIG}, with the quantization {format},");
+    for (tensor, plane) in planes.iter().zip(Plane::ALL) {
+        let (dtype, shape) = plane_layout(format, plane, shape);
+        tensor.expect_type(dtype)?;
+        tensor.expect_shape(&shape, &basis)?;
+    }
+    lazy(planes, shape, format)
+}
+
+pub(super) fn mxfp4_blocks(blocks: &Tensor, scales: &Tensor, shape: &[usize]) -> Result<Matrix> {
+    let (dtype, groups) = plane_layout(Format::Mxfp4, Plane::Scales, shape);
+    for (tensor, shape) in [(scales, groups.clone()), (blocks, [groups, vec![16]].concat())] {
+        tensor.expect_type(dtype)?;
+        tensor.expect_shape(&shape, CONFIG)?;
+    }
+    lazy(vec![blocks.clone(), scales.clone()], shape, Format::Mxfp4)
+}
+
+/// The type and shape in which MLX stores one plane of a matrix of that shape.
+pub(crate) fn plane_layout(format: Format, plane: Plane, shape: &[usize]) -> (Dtype, Vec<usize>) {
+    let dtype = match (format, plane) {
+        (Format::Float(float), _) => dtype_of(float),
+        (_, Plane::Codes) => Dtype::U32,
+        (Format::Affine { scale_type, .. }, _) => dtype_of(scale_type),
+        _ => Dtype::U8,
+    };
+    let mut shape = shape.to_vec();
+    if let Some(columns) = shape.last_mut() {
+        *columns = format.row_bytes(plane, *columns) * 8 / dtype.bitsize();
+    }
+    (dtype, shape)
+}
+
+fn lazy(planes: Vec<Tensor>, shape: &[usize], format: Format) -> Result<Matrix> {
+    let (rows, columns) = shape.split_at(shape.len() - 1);
+    let (name, columns) = (planes[0].name.clone(), columns[0]);
+    let read = move |plane: Plane, rows: Range<usize>, out: &mut [u8]| {
+        planes[plane as usize].read(rows.start * format.row_bytes(plane, columns), out)
+    };
+    Ok(Matrix::new(&name, [rows.iter().product(), columns], format, read)?)
+}
