@@ -1,1 +1,68 @@
-//! Internal to Kiln: the model families.
+//! The model families. Internal to Kiln: no stable API.
+//!
+//! A family is a function that runs once, at load. It reads a checkpoint's config and weight names
+//! and appends ops, mostly through the shared blocks, to a [`Network`].
+
+mod blocks;
+mod families;
+mod source;
+
+use families::Family;
+use kiln_checkpoint::hub::Hub;
+use kiln_checkpoint::{Checkpoint, Progress, Quantization, Result, Weights};
+use kiln_program::{Network, NetworkBuilder};
+use source::Source;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// The longest sequence that will be run. It may not be above the model's own limit.
+    pub max_context: Option<usize>,
+    /// Leaves out a multimodal checkpoint's towers.
+    pub text_only: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Model {
+    pub network: Network,
+    /// [`Options::max_context`], or else the model's own limit.
+    pub context_length: usize,
+    /// Its name for people, such as `Gemma 3`.
+    pub family: &'static str,
+}
+
+/// The hub that the environment names. It downloads no weights of an unknown architecture.
+pub fn hub() -> Hub {
+    Hub { screen: |config| Family::of(config).map(drop), ..Hub::from_env() }
+}
+
+/// Checks every tensor's name and shape, but reads only the small ones.
+pub fn build(checkpoint: &Checkpoint, options: &Options) -> Result<Model> {
+    build_from(checkpoint, &checkpoint.weights(), options)
+}
+
+/// Writes a quantized copy in MLX's layout to the new folder `out`. If `progress` breaks off, or
+/// anything fails, nothing is left.
+pub fn quantize(
+    checkpoint: &Checkpoint,
+    out: &Path,
+    quantization: Quantization,
+    progress: &dyn Fn(Progress) -> ControlFlow<()>,
+) -> Result<()> {
+    let weights = checkpoint.weights();
+    build_from(checkpoint, &weights, &Options::default())?;
+    weights.write_quantized(out, quantization, progress)
+}
+
+fn build_from(checkpoint: &Checkpoint, weights: &Weights, options: &Options) -> Result<Model> {
+    let family = Family::of(checkpoint.config())?;
+    let mut network = NetworkBuilder::default();
+    let outline = (family.build)(&Source::new(checkpoint, weights, options), &mut network)?;
+    weights.expect_all_used()?;
+    Ok(Model {
+        network: network.finish(),
+        context_length: outline.context_length,
+        family: family.name,
+    })
+}

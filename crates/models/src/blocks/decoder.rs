@@ -1,0 +1,198 @@
+//! What every decoder has around its layers: the embedding, the context length and the head.
+
+use super::layer_types::SLIDING;
+use super::linear::is_copy;
+use super::norm::RmsNorms;
+use super::rope::RopeSettings;
+use crate::source::{Outline, Source};
+use kiln_checkpoint::{Config, Error, Result, Weights};
+use kiln_program::op::{Embed, EmbedIndex, Projection, Splice, SpliceMedia};
+use kiln_program::{Activation, Builder, Matrix, NetworkBuilder, Pool, Value};
+use serde_json::json;
+
+/// Beyond this, an f32 cannot hold a position.
+const MAX_CONTEXT: usize = 1 << 24;
+
+pub struct Decoder<'a> {
+    pub p: Builder<'a>,
+    /// With the family's defaults.
+    pub config: Config,
+    pub norms: RmsNorms,
+    pub rope: RopeSettings,
+    pub context_length: usize,
+    /// The module of the norm before the head.
+    pub last_norm: &'static str,
+    /// Applied to the logits.
+    pub head_activation: Activation,
+    source: &'a Source<'a>,
+    embeddings: Matrix,
+}
+
+#[derive(Clone)]
+pub struct Layer<'a> {
+    pub index: usize,
+    pub weights: Weights<'a>,
+}
+
+/// The input of one half of a layer, which returns its result with the residual added.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    pub normed: Value,
+    pub residual: Value,
+}
+
+impl<'a> Layer<'a> {
+    pub fn at(&self, name: &str) -> Weights<'a> {
+        self.weights.at(name)
+    }
+}
+
+impl<'a> Decoder<'a> {
+    /// `defaults` are what transformers gives the fields that a config of this family leaves out.
+    pub fn new(
+        source: &'a Source<'a>,
+        network: &'a mut NetworkBuilder,
+        defaults: serde_json::Value,
+    ) -> Result<Self> {
+        let common = json!({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000});
+        let config = source.config.with_defaults(defaults).with_defaults(common);
+        config.only("is_causal", true)?;
+        let rope = RopeSettings::read(&config)?;
+        let shape = [config.size("vocab_size")?, config.size("hidden_size")?];
+        Ok(Self {
+            p: network.decoder(),
+            norms: RmsNorms::plain(config.positive("rms_norm_eps")? as f32),
+            context_length: context_length(&rope, source.options.max_context)?,
+            last_norm: "norm",
+            head_activation: Activation::Identity,
+            embeddings: source.body.matrix("embed_tokens", &shape)?,
+            config,
+            rope,
+            source,
+        })
+    }
+
+    pub fn width(&self) -> usize {
+        self.embeddings.columns()
+    }
+
+    pub fn layers(&self) -> Result<Vec<Layer<'a>>> {
+        let layers = self.source.body.at("layers");
+        let indices = 0..self.config.size("num_hidden_layers")?;
+        Ok(indices.map(|index| Layer { index, weights: layers.at(index) }).collect())
+    }
+
+    /// Sets a field of the decoder's config in a converted copy.
+    pub fn export_setting(&self, key: &str, value: impl Into<serde_json::Value>) {
+        self.source.root.export_setting(&self.config, key, value);
+    }
+
+    /// The pages for a layer of that kind. A window that no sequence can outgrow is none.
+    pub fn pool(&self, layer_type: &str) -> Result<Pool> {
+        let window =
+            if layer_type == SLIDING { self.config.optional("sliding_window")? } else { None };
+        match window {
+            Some(0) => Err(self.config.error("sliding_window", "must be above 0")),
+            Some(window) if window < self.context_length => Ok(Pool::Window(window)),
+            _ => Ok(Pool::Full),
+        }
+    }
+
+    pub fn embed(&mut self, scale: f32) -> Result<Value> {
+        let table = self.embeddings.clone();
+        let mut x = self.p.push(Embed { table, index: EmbedIndex::Token, scale })?;
+        if self.source.media.spliced {
+            x = self.p.push(SpliceMedia { input: x, column: 0, mode: Splice::Replace })?;
+        }
+        Ok(x)
+    }
+
+    pub fn norm(&mut self, input: Value, module: &Weights) -> Result<Value> {
+        Ok(self.p.push(self.norms.of(input, module)?)?)
+    }
+
+    /// The whole of a model whose layers norm the stream, mix tokens, norm it again and feed forward.
+    pub fn pre_norm(
+        self,
+        mix: impl Fn(&mut Self, &Layer, Stream) -> Result<Value>,
+        feed_forward: impl Fn(&mut Self, &Layer, Stream) -> Result<Value>,
+    ) -> Result<Outline> {
+        self.pre_norm_named(["input_layernorm", "post_attention_layernorm"], mix, feed_forward)
+    }
+
+    pub fn pre_norm_named(
+        mut self,
+        norms: [&str; 2],
+        mix: impl Fn(&mut Self, &Layer, Stream) -> Result<Value>,
+        feed_forward: impl Fn(&mut Self, &Layer, Stream) -> Result<Value>,
+    ) -> Result<Outline> {
+        let (layers, deep_stack) = (self.layers()?, self.source.media.deep_stack_layers);
+        let mut x = self.embed(1.0)?;
+        for layer in &layers {
+            let normed = self.norm(x, &layer.at(norms[0]))?;
+            x = mix(&mut self, layer, Stream { normed, residual: x })?;
+            let (is_last, adds_media) = (layer.index + 1 == layers.len(), layer.index < deep_stack);
+            if is_last && !adds_media {
+                // Nothing mixes rows from here on, so a prompt's other rows can stop.
+                x = self.p.output_rows(x)?;
+            }
+            let normed = self.norm(x, &layer.at(norms[1]))?;
+            x = feed_forward(&mut self, layer, Stream { normed, residual: x })?;
+            if adds_media {
+                let column = (layer.index + 1) * x.width;
+                x = self.p.push(SpliceMedia { input: x, column, mode: Splice::Add })?;
+            }
+        }
+        if deep_stack >= layers.len() {
+            x = self.p.output_rows(x)?;
+        }
+        self.finish(x)
+    }
+
+    /// Turns the output rows into logits.
+    pub fn finish(mut self, output_rows: Value) -> Result<Outline> {
+        let normed = self.norm(output_rows, &self.source.body.at(self.last_norm))?;
+        let head = Projection { activation: self.head_activation, ..self.head()?.into() };
+        let logits = self.p.linear(normed, head, None)?;
+        self.p.set_logits(logits)?;
+        self.export_rope()?;
+        Ok(Outline { context_length: self.context_length })
+    }
+
+    /// As in transformers, a stored head that differs from the embeddings overrules a tie.
+    fn head(&self) -> Result<Matrix> {
+        let (embeddings, head) = (&self.embeddings, &self.source.head);
+        let shape = [embeddings.rows(), embeddings.columns()];
+        if self.source.tied_by_wrapper || self.config.flag("tie_word_embeddings")? {
+            if !head.has("") || is_copy(&head.foreign().matrix("", &shape)?, embeddings)? {
+                self.export_setting("tie_word_embeddings", true);
+                return Ok(embeddings.clone());
+            }
+            self.export_setting("tie_word_embeddings", false);
+        }
+        head.matrix("", &shape)
+    }
+
+    /// Most of mlx-lm's families read only the older spelling, and would fall back on a default.
+    fn export_rope(&self) -> Result<()> {
+        let rope = self.rope.config();
+        if rope.has("rope_theta") {
+            self.export_setting("rope_theta", rope.get::<f64>("rope_theta")?);
+            if rope.has("factor") || rope.has("short_factor") {
+                self.export_setting("rope_scaling", rope.fields().clone());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn context_length(rope: &RopeSettings, asked: Option<usize>) -> Result<usize> {
+    let (usual, most) = rope.context_lengths()?;
+    let [usual, most] = [usual, most].map(|length| (length as usize).clamp(1, MAX_CONTEXT));
+    match asked.unwrap_or(usual) {
+        length if (1..=most).contains(&length) => Ok(length),
+        length => Err(Error::Option(format!(
+            "--max-model-len is {length}, but this model's context holds from 1 to {most} tokens"
+        ))),
+    }
+}

@@ -1,0 +1,119 @@
+//! Mixtures of experts, and the layouts that their weights come in.
+
+use super::linear::unfuse;
+use super::mlp::GatedMlp;
+use kiln_checkpoint::{Config, Precision, Result, Weights};
+use kiln_program::op::{Affine, Combine, ExpertLinear, Route, Scoring};
+use kiln_program::{Builder, Matrix, Value};
+
+/// `count` gated MLPs, of which each row takes `chosen`.
+#[derive(Clone, Copy, Debug)]
+pub struct Experts {
+    pub count: usize,
+    pub chosen: usize,
+    pub mlp: GatedMlp,
+}
+
+impl Experts {
+    /// The keys name the number of experts and the number that a row takes.
+    pub fn read(
+        config: &Config,
+        [count_key, chosen_key]: [&str; 2],
+        mlp: GatedMlp,
+    ) -> Result<Self> {
+        let (count, chosen) = (config.size(count_key)?, config.size(chosen_key)?);
+        if chosen > count {
+            return Err(
+                config.error(chosen_key, format!("is {chosen}, but {count_key} is {count}"))
+            );
+        }
+        Ok(Self { count, chosen, mlp })
+    }
+
+    /// Takes the best by softmax, with weights that sum to 1. Set other fields to route otherwise.
+    pub fn route(&self, logits: Value) -> Route {
+        Route {
+            logits,
+            scoring: Scoring::Softmax,
+            chosen: self.chosen,
+            selection_bias: None,
+            groups: None,
+            normalize: true,
+            scale: 1.0,
+            expert_scales: None,
+        }
+    }
+
+    /// Runs the chosen experts, and returns the op that sums their results.
+    pub fn apply(
+        &self,
+        p: &mut Builder,
+        input: Value,
+        route: Route,
+        [gate, up, down]: [Affine; 3],
+    ) -> Result<Combine> {
+        let (routing, experts) = (p.push(route)?, self.count);
+        let projection = self.mlp.gated(gate, up);
+        let input = p.expert_linear(ExpertLinear { input, routing, experts, projection })?;
+        let input =
+            p.expert_linear(ExpertLinear { input, routing, experts, projection: down.into() })?;
+        Ok(Combine { input, routing, shared: None, shared_gate: None, residual: None })
+    }
+
+    /// The gate, up and down weights of all experts. Hugging Face's layouts have them under
+    /// `experts`, and MLX's under `stacked`.
+    pub fn load(&self, experts: &Weights, stacked: &Weights, width: usize) -> Result<[Affine; 3]> {
+        let shapes = self.shapes(width);
+        let load = |part: usize| {
+            let (name, shape) = (GatedMlp::NAMES[part], &shapes[part]);
+            if !experts.has("0") {
+                return Ok(stacked.matrix(name, shape)?.into());
+            }
+            let each = (0..self.count)
+                .map(|expert| experts.foreign().at(expert).matrix(name, &shape[1..]));
+            Ok::<Affine, kiln_checkpoint::Error>(
+                Matrix::stack(each.collect::<Result<_>>()?)?.into(),
+            )
+        };
+        let parts = match experts.has("gate_up_proj") {
+            true => self.load_fused(&experts.foreign(), width)?,
+            false => [load(0)?, load(1)?, load(2)?],
+        };
+        self.export(stacked, &parts, width);
+        Ok(parts)
+    }
+
+    /// Of the gate, up and down weights.
+    pub fn shapes(&self, width: usize) -> [[usize; 3]; 3] {
+        let widen = [self.count, self.mlp.inner, width];
+        [widen, widen, [self.count, width, self.mlp.inner]]
+    }
+
+    /// Says how MLX's layout has these weights under `stacked`.
+    pub fn export(&self, stacked: &Weights, parts: &[Affine; 3], width: usize) {
+        for ((name, shape), part) in GatedMlp::NAMES.iter().zip(self.shapes(width)).zip(parts) {
+            let module = stacked.at(name);
+            module.export_matrix(Precision::Usual, "weight", &shape, &part.weight);
+            if let Some(bias) = &part.bias {
+                module.export_vector("bias", &shape[..2], bias);
+            }
+        }
+    }
+
+    /// Two tensors for all experts, each expert's gate before its up. Some are stored input first.
+    fn load_fused(&self, experts: &Weights, width: usize) -> Result<[Affine; 3]> {
+        let (count, inner) = (self.count, self.mlp.inner);
+        let fused = [("gate_up_proj", 2 * inner, width), ("down_proj", width, inner)];
+        let is_turned =
+            |(name, outputs, inputs)| experts.shape(name) == Some(&[count, inputs, outputs]);
+        let turned = fused.into_iter().all(is_turned);
+        let [gate_up, down] = fused.map(|(name, outputs, inputs)| match turned {
+            true => Ok(experts
+                .float_matrix(name, &[count, inputs, outputs])?
+                .transpose_blocks(inputs)?),
+            false => experts.float_matrix(name, &[count, outputs, inputs]),
+        });
+        let [gate, up] = unfuse(&gate_up?.into(), [inner, inner])?;
+        Ok([gate, up, down?.into()])
+    }
+}

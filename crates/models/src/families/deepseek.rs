@@ -1,0 +1,142 @@
+//! DeepSeek-V2 and -V3, and GLM-4.7-Flash: latent attention, and experts beside a shared one.
+
+use crate::blocks::decoder::{Decoder, Layer, Stream};
+use crate::blocks::experts::Experts;
+use crate::blocks::latent_attention::{LatentAttention, MlxLayout};
+use crate::blocks::layer_types::kinds_of_layers;
+use crate::blocks::linear::Bias;
+use crate::blocks::mlp::GatedMlp;
+use crate::source::{Outline, Source};
+use kiln_checkpoint::{Config, Precision, Result};
+use kiln_program::op::{Combine, ExpertGroups, Route, Scoring};
+use kiln_program::{NetworkBuilder, Value};
+use serde_json::json;
+
+pub fn v2(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    let defaults = json!({
+        "max_position_embeddings": 2048, "q_lora_rank": 1536, "first_k_dense_replace": 0,
+        "n_shared_experts": 2, "routed_scaling_factor": 1, "topk_method": "greedy",
+    });
+    let decoder = Decoder::new(source, network, defaults)?;
+    let config = &decoder.config;
+    config.only("scoring_func", "softmax")?;
+    // transformers ignores this switch, and the authors' own code does not.
+    config.only("norm_topk_prob", false)?;
+    let groups = match config.get::<String>("topk_method")?.as_str() {
+        "greedy" => None,
+        "group_limited_greedy" => groups(config, 1)?,
+        _ => return Err(config.unsupported("topk_method", "greedy and group_limited_greedy")),
+    };
+    let mixture = Mixture::read(config, Scoring::Softmax, groups)?;
+    build(decoder, source, &mixture, MlxLayout::Fused)
+}
+
+pub fn v3(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    let defaults = json!({
+        "max_position_embeddings": 4096, "q_lora_rank": 1536, "first_k_dense_replace": 3,
+        "n_shared_experts": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": true,
+        "n_group": 8, "topk_group": 4,
+    });
+    sigmoid_routed(Decoder::new(source, network, defaults)?, source)
+}
+
+pub fn glm4_moe_lite(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    let defaults = json!({
+        "max_position_embeddings": 202752, "q_lora_rank": 768, "first_k_dense_replace": 1,
+        "n_shared_experts": 1, "routed_scaling_factor": 1.8, "norm_topk_prob": true,
+        "n_group": 1, "topk_group": 1, "qk_nope_head_dim": 192, "v_head_dim": 256, "rms_norm_eps": 1e-5,
+    });
+    sigmoid_routed(Decoder::new(source, network, defaults)?, source)
+}
+
+fn sigmoid_routed(decoder: Decoder, source: &Source) -> Result<Outline> {
+    let config = &decoder.config;
+    config.only("scoring_func", "sigmoid")?;
+    config.only("topk_method", "noaux_tc")?;
+    let mixture = Mixture::read(config, Scoring::Sigmoid, groups(config, 2)?)?;
+    build(decoder, source, &mixture, MlxLayout::Split)
+}
+
+fn build(
+    decoder: Decoder,
+    source: &Source,
+    mixture: &Mixture,
+    layout: MlxLayout,
+) -> Result<Outline> {
+    let config = &decoder.config;
+    config.only("moe_layer_freq", 1)?;
+    let dense_layers: usize = config.get("first_k_dense_replace")?;
+    let by_rule = |layer| if layer < dense_layers { "dense" } else { "sparse" };
+    let kinds = kinds_of_layers(config, "mlp_layer_types", ["dense", "sparse"], by_rule)?;
+    // The layers that draft several tokens at once follow the model's own.
+    let draft_layers = config.optional_size("num_nextn_predict_layers")?;
+    for layer in 0..draft_layers.or(config.optional_size("num_mtp_layers")?).unwrap_or(0) {
+        source.body.at("layers").at(kinds.len() + layer).ignore("");
+    }
+    let attention = LatentAttention::read(&decoder, layout)?;
+    decoder.pre_norm(
+        |d, layer, x| attention.apply(&mut d.p, &layer.at("self_attn"), x),
+        |d, layer, x| match kinds[layer.index] {
+            "dense" => {
+                let mlp = GatedMlp {
+                    bias: mixture.bias,
+                    ..GatedMlp::read(&d.config, "intermediate_size")?
+                };
+                mlp.apply(&mut d.p, x.normed, &layer.at("mlp"), Some(x.residual))
+            }
+            _ => mixture.apply(d, layer, x),
+        },
+    )
+}
+
+/// `None` if every group is kept, as then the groups change nothing.
+fn groups(config: &Config, ranked_by: usize) -> Result<Option<ExpertGroups>> {
+    let (count, kept) = (config.size("n_group")?, config.size("topk_group")?);
+    Ok((kept != count).then_some(ExpertGroups { count, kept, ranked_by }))
+}
+
+struct Mixture {
+    experts: Experts,
+    shared_experts: Option<usize>,
+    /// Of the dense and shared MLPs.
+    bias: Bias,
+    scoring: Scoring,
+    groups: Option<ExpertGroups>,
+    normalize: bool,
+    scale: f32,
+}
+
+impl Mixture {
+    fn read(config: &Config, scoring: Scoring, groups: Option<ExpertGroups>) -> Result<Self> {
+        let mlp = GatedMlp::read(config, "moe_intermediate_size")?;
+        Ok(Self {
+            experts: Experts::read(config, ["n_routed_experts", "num_experts_per_tok"], mlp)?,
+            shared_experts: config.optional_size("n_shared_experts")?,
+            bias: Bias::from_flag(config, "mlp_bias")?,
+            scoring,
+            groups,
+            normalize: config.flag("norm_topk_prob")?,
+            scale: config.get("routed_scaling_factor")?,
+        })
+    }
+
+    fn apply(&self, d: &mut Decoder, layer: &Layer, x: Stream) -> Result<Value> {
+        let Self { experts, bias, scoring, groups, normalize, scale, .. } = *self;
+        let (p, module, input) = (&mut d.p, layer.at("mlp"), x.normed);
+        let router = module.matrix_with(Precision::Float, "gate", &[experts.count, input.width])?;
+        let logits = p.linear(input, router, None)?;
+        let selection_bias = (scoring == Scoring::Sigmoid)
+            .then(|| module.vector("gate.e_score_correction_bias", &[experts.count]))
+            .transpose()?;
+        let route =
+            Route { scoring, groups, normalize, scale, selection_bias, ..experts.route(logits) };
+        let shared = self.shared_experts.map(|count| {
+            let mlp = GatedMlp { inner: count * experts.mlp.inner, bias, ..experts.mlp };
+            mlp.apply(p, input, &module.at("shared_experts"), None)
+        });
+        let shared = shared.transpose()?;
+        let weights = experts.load(&module.at("experts"), &module.at("switch_mlp"), input.width)?;
+        let routed = experts.apply(p, input, route, weights)?;
+        Ok(p.push(Combine { shared, residual: Some(x.residual), ..routed })?)
+    }
+}

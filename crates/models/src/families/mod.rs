@@ -1,0 +1,60 @@
+//! One file for each family, and the table that finds it.
+
+mod deepseek;
+mod gemma3;
+mod gemma4;
+mod gpt_oss;
+mod lfm2;
+mod llama;
+mod phi3;
+mod qwen;
+mod qwen3_5;
+
+use crate::source::{Outline, Source};
+use kiln_checkpoint::{Config, Result};
+use kiln_program::NetworkBuilder;
+
+pub struct Family {
+    pub model_type: &'static str,
+    pub name: &'static str,
+    pub build: Build,
+}
+
+type Build = fn(&Source, &mut NetworkBuilder) -> Result<Outline>;
+
+const FAMILIES: &[Family] = &[
+    family("llama", "Llama", llama::llama),
+    family("mistral", "Mistral", llama::mistral),
+    family("qwen2", "Qwen2", qwen::qwen2),
+    family("qwen3", "Qwen3", qwen::qwen3),
+    family("qwen3_moe", "Qwen3-MoE", qwen::qwen3_moe),
+    family("qwen3_next", "Qwen3-Next", qwen3_5::qwen3_next),
+    family("qwen3_5", "Qwen3.5", qwen3_5::dense),
+    family("qwen3_5_text", "Qwen3.5", qwen3_5::dense),
+    family("qwen3_5_moe", "Qwen3.5-MoE", qwen3_5::mixture),
+    family("qwen3_5_moe_text", "Qwen3.5-MoE", qwen3_5::mixture),
+    family("gemma3", "Gemma 3", gemma3::multimodal),
+    family("gemma3_text", "Gemma 3", gemma3::text),
+    family("gemma4", "Gemma 4", gemma4::multimodal),
+    family("gemma4_text", "Gemma 4", gemma4::text),
+    family("deepseek_v2", "DeepSeek-V2", deepseek::v2),
+    family("deepseek_v3", "DeepSeek-V3", deepseek::v3),
+    family("glm4_moe_lite", "GLM-4.7-Flash", deepseek::glm4_moe_lite),
+    family("gpt_oss", "gpt-oss", gpt_oss::build),
+    family("phi3", "Phi-3", phi3::build),
+    family("lfm2", "LFM2", lfm2::build),
+];
+
+const fn family(model_type: &'static str, name: &'static str, build: Build) -> Family {
+    Family { model_type, name, build }
+}
+
+impl Family {
+    pub fn of(config: &Config) -> Result<&'static Self> {
+        let model_type: String = config.get("model_type")?;
+        FAMILIES.iter().find(|family| family.model_type == model_type).ok_or_else(|| {
+            let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+            config.unsupported("model_type", &format!("the architectures {}", known.join(", ")))
+        })
+    }
+}

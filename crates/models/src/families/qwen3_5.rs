@@ -1,0 +1,115 @@
+//! Qwen3-Next and Qwen3.5: Gated DeltaNet in most layers, and gated attention in the rest.
+
+use super::qwen::Mixture;
+use crate::blocks::attention::SelfAttention;
+use crate::blocks::decoder::{Decoder, Layer, Stream};
+use crate::blocks::layer_types::{FULL, layer_types};
+use crate::blocks::linear::unfuse;
+use crate::blocks::mlp::GatedMlp;
+use crate::blocks::norm::StoredGain;
+use crate::blocks::recurrent::{DeltaInputs, GatedDeltaNet, ShortConvolution};
+use crate::source::{Outline, Source};
+use kiln_checkpoint::{Result, Weights};
+use kiln_program::op::Attention;
+use kiln_program::{Builder, NetworkBuilder, Value};
+use serde_json::json;
+
+pub fn qwen3_next(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    with_experts(decoder(source, network)?, DeltaInputs::ByKeyHead)
+}
+
+pub fn dense(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    let source = language_model(source, "qwen3_5")?;
+    let decoder = decoder(&source, network)?;
+    let mlp = GatedMlp::read(&decoder.config, "intermediate_size")?;
+    hybrid(decoder, DeltaInputs::Apart, |d, layer, x| {
+        mlp.apply(&mut d.p, x.normed, &layer.at("mlp"), Some(x.residual))
+    })
+}
+
+pub fn mixture(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    let source = language_model(source, "qwen3_5_moe")?;
+    source.config.only("norm_topk_prob", true)?;
+    with_experts(decoder(&source, network)?, DeltaInputs::Apart)
+}
+
+/// mlx-lm knows Qwen3.5 only by the wrapper's `model_type`, even where there is no wrapper.
+fn language_model<'a>(source: &Source<'a>, wrapper_type: &str) -> Result<Source<'a>> {
+    source.root.export_setting(&source.config, "model_type", wrapper_type);
+    source.ignore_towers(&["visual", "vision_tower"]);
+    source.language_model()
+}
+
+fn decoder<'a>(source: &'a Source, network: &'a mut NetworkBuilder) -> Result<Decoder<'a>> {
+    let defaults = json!({
+        "max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4, "norm_topk_prob": true, "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    });
+    source.config.only("attn_output_gate", true)?;
+    // The layers that draft several tokens at once.
+    for prefix in
+        [&source.root, &source.root.at("model"), &source.root.at("language_model"), &source.body]
+    {
+        prefix.ignore("mtp");
+    }
+    let mut decoder = Decoder::new(source, network, defaults)?;
+    // mlx-lm adds the 1 to the norms when it turns the convolutions, and records neither.
+    let mut convolutions =
+        decoder.layers()?.into_iter().map(|layer| layer.at("linear_attn.conv1d"));
+    decoder.norms.stored = match convolutions.find(|module| module.has("")) {
+        Some(module) if ShortConvolution::has_taps_last(&module) => {
+            StoredGain::LessOneUntilConverted
+        }
+        None if !source.root.is_random() => StoredGain::LessOne,
+        _ => StoredGain::AsIs,
+    };
+    Ok(decoder)
+}
+
+fn with_experts(decoder: Decoder, inputs: DeltaInputs) -> Result<Outline> {
+    let shared = GatedMlp::read(&decoder.config, "shared_expert_intermediate_size")?;
+    let mixture = Mixture::read(&decoder.config, "num_experts", Some(shared))?;
+    hybrid(decoder, inputs, |d, layer, x| mixture.apply(d, layer, x))
+}
+
+fn hybrid<'a>(
+    mut decoder: Decoder<'a>,
+    inputs: DeltaInputs,
+    feed_forward: impl Fn(&mut Decoder<'a>, &Layer, Stream) -> Result<Value>,
+) -> Result<Outline> {
+    if inputs == DeltaInputs::Apart {
+        decoder.rope = decoder.rope.with_axes([11, 11, 10]);
+    }
+    let interval = decoder.config.size("full_attention_interval")?;
+    let kinds =
+        layer_types(&decoder.config, "linear_attention", |layer| (layer + 1) % interval == 0)?;
+    // mlx-lm goes by the interval alone, which transformers drops when it saves a config.
+    if let Some(first) = kinds.iter().position(|&kind| kind == FULL) {
+        decoder.export_setting("full_attention_interval", first + 1);
+    }
+    let attention = SelfAttention::read_partial(&decoder)?.with_head_norms(decoder.norms);
+    let delta_net = GatedDeltaNet::read(&decoder.config, inputs, decoder.norms.eps)?;
+    let mix = |d: &mut Decoder<'a>, layer: &Layer, x| match kinds[layer.index] {
+        FULL => gated_attention(&attention, &mut d.p, &layer.at("self_attn"), x),
+        _ => delta_net.apply(&mut d.p, &layer.at("linear_attn"), x),
+    };
+    decoder.pre_norm(mix, feed_forward)
+}
+
+/// `q_proj` also gives each head a gate for its output.
+fn gated_attention(
+    attention: &SelfAttention,
+    p: &mut Builder,
+    module: &Weights,
+    x: Stream,
+) -> Result<Value> {
+    let heads = attention.heads;
+    let fused = attention.projection(&module.at("q_proj"), 2 * heads.query_width(), x.normed)?;
+    let [query, gate] = unfuse(&fused, [heads.width; 2])?;
+    let [key, value] = attention.key_and_value(module, x.normed)?;
+    let [query, key, value, gate] = p.linears(x.normed, [query, key, value, gate])?;
+    let gated = Attention { gate: Some(gate), ..attention.attend(p, module, [query, key, value])? };
+    attention.output(p, module, gated, x.normed.width, Some(x.residual))
+}
