@@ -14,6 +14,9 @@ pub const MAX_EDITS: usize = 4096;
 /// Stands for minus infinity, which Metal's fast math does not keep.
 pub const BANNED: f32 = -1e30;
 
+/// Further behind the best than this, a token cannot win the race or move a sum.
+pub const HOPELESS_NATS: f32 = 26.0;
+
 /// What to do with one output row. The default is greedy.
 #[derive(Clone, Debug, Default)]
 pub struct Pick {
@@ -83,12 +86,14 @@ pub fn race_time(key: [u32; 2], token: u32) -> f32 {
 }
 
 /// Uniform in (0, 1), and finest near 0, where races are won. Never above the token's time.
-fn race_draw(key: [u32; 2], token: u32) -> f32 {
+#[inline]
+pub fn race_draw(key: [u32; 2], token: u32) -> f32 {
     let bits = mix(mix(token ^ key[0]).wrapping_add(key[1]));
     ((bits as f32 + 0.5) / 4_294_967_296.0).min(0.999_999_94)
 }
 
 /// MurmurHash3's finaliser.
+#[inline]
 fn mix(mut bits: u32) -> u32 {
     bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b);
     bits = (bits ^ (bits >> 13)).wrapping_mul(0xc2b2_ae35);
@@ -129,8 +134,6 @@ pub fn most_likely(logits: &[f32]) -> TokenId {
 
 impl Sampling {
     fn choose(&self, logits: &[f32], best: TokenId) -> TokenId {
-        // Further behind than this, a token cannot win the race or move a sum.
-        const HOPELESS_NATS: f32 = 26.0;
         let highest = logits[best.index()];
         let floor = (highest - HOPELESS_NATS * self.temperature).max(0.5 * BANNED);
         let mut runners: Vec<(u32, f32)> =
