@@ -1,7 +1,25 @@
 //! Everything between text and tokens.
+//!
+//! A [`ChatTemplate`] turns messages into a [`Prompt`]. The prompt's [`ReplyPlan`] then gives a
+//! [`Guide`], which says what tokens may come next, and a [`ReplyParser`], which turns those that
+//! came into thinking, text and tool calls.
 
 mod conversation;
+mod error;
+mod files;
+mod guide;
 mod options;
+mod reply;
+mod stops;
+mod syntax;
+mod template;
+mod tokenizer;
+mod types;
 
 pub use conversation::{Message, Part, Role, Tool, ToolCall};
+pub use error::{Error, Result};
+pub use guide::{Guide, Guides};
 pub use options::{ChatOptions, OutputFormat, PromptEnd, ToolChoice};
+pub use reply::{ReplyEnd, ReplyEvent, ReplyParser, ReplyPlan};
+pub use template::{ChatTemplate, Prompt};
+pub use tokenizer::{Detokenizer, Tokenizer};

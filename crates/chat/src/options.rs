@@ -71,3 +71,10 @@ pub struct ChatOptions {
     /// Where the prompt stops.
     pub prompt_end: PromptEnd,
 }
+
+impl ChatOptions {
+    /// Whether the request asks for thinking or against it, apart from the template's variables.
+    pub(crate) fn wants_thinking(&self) -> Option<bool> {
+        self.thinking.or(self.reasoning_effort.as_ref().map(|effort| effort != "none"))
+    }
+}

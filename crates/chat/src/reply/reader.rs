@@ -1,0 +1,188 @@
+//! Lets a parser read text that has not all arrived.
+//!
+//! Parsers are `async` functions only so that they can pause: a read past the text so far is
+//! pending, and the next token polls the parser again. There is no runtime and no waking.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Poll;
+
+use super::ReplyEvent;
+use crate::stops::partial_match_start;
+
+/// Why a parser gave up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    Malformed,
+    CutShort,
+}
+
+pub(super) type Parsed<T = ()> = Result<T, Fault>;
+
+#[derive(Debug, Default)]
+pub(super) struct Tape {
+    pub text: String,
+    position: usize,
+    /// No more text will come.
+    pub closed: bool,
+    pub events: Vec<ReplyEvent>,
+    /// A call has started and not ended.
+    pub call_is_open: bool,
+    /// The events of a call that may yet turn out to be text.
+    pub held: Option<HeldCall>,
+    /// The bytes of `text` that are thinking.
+    pub thinking: Vec<Range<usize>>,
+}
+
+#[derive(Debug)]
+pub(super) struct HeldCall {
+    pub start: usize,
+    pub events: Vec<ReplyEvent>,
+}
+
+impl Tape {
+    fn rest(&self) -> &str {
+        &self.text[self.position..]
+    }
+
+    pub fn release_held(&mut self) {
+        self.events.extend(self.held.take().into_iter().flat_map(|call| call.events));
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Reader(Arc<Mutex<Tape>>);
+
+impl Reader {
+    /// A reader of a text that is complete.
+    pub fn over(text: &str) -> Self {
+        Self(Arc::new(Mutex::new(Tape { text: text.to_owned(), closed: true, ..Tape::default() })))
+    }
+
+    pub fn tape(&self) -> MutexGuard<'_, Tape> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn position(&self) -> usize {
+        self.tape().position
+    }
+
+    pub fn rewind(&self, position: usize) {
+        self.tape().position = position;
+    }
+
+    pub fn since(&self, start: usize) -> String {
+        let tape = self.tape();
+        tape.text[start..tape.position].to_owned()
+    }
+
+    pub fn emit(&self, event: ReplyEvent) {
+        let tape = &mut *self.tape();
+        tape.held.as_mut().map_or(&mut tape.events, |call| &mut call.events).push(event);
+    }
+
+    /// The fault of finding something unexpected here.
+    pub fn fault(&self) -> Fault {
+        if self.tape().rest().is_empty() { Fault::CutShort } else { Fault::Malformed }
+    }
+
+    /// Pauses until `decide` has enough text to answer.
+    async fn wait<T>(&self, mut decide: impl FnMut(&mut Tape) -> Option<T>) -> T {
+        std::future::poll_fn(|_| decide(&mut self.tape()).map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// The next character; `None` at the end of the reply.
+    pub async fn peek(&self) -> Option<char> {
+        self.wait(|tape| {
+            let next = tape.rest().chars().next();
+            (next.is_some() || tape.closed).then_some(next)
+        })
+        .await
+    }
+
+    pub async fn next(&self) -> Parsed<char> {
+        let character = self.peek().await.ok_or(Fault::CutShort)?;
+        self.tape().position += character.len_utf8();
+        Ok(character)
+    }
+
+    pub async fn looking_at(&self, literal: &str) -> bool {
+        self.wait(|tape| {
+            let found = tape.rest().starts_with(literal);
+            (found || tape.closed || !literal.starts_with(tape.rest())).then_some(found)
+        })
+        .await
+    }
+
+    /// Reads `literal` if it comes next.
+    pub async fn eat(&self, literal: &str) -> bool {
+        let found = self.looking_at(literal).await;
+        if found {
+            self.tape().position += literal.len();
+        }
+        found
+    }
+
+    /// Reads `literal` if it comes next after white space; otherwise reads nothing.
+    pub async fn eat_spaced(&self, literal: &str) -> bool {
+        let start = self.position();
+        self.skip_space().await;
+        let found = self.eat(literal).await;
+        if !found {
+            self.rewind(start);
+        }
+        found
+    }
+
+    /// Reads white space and then `literal`.
+    pub async fn expect(&self, literal: &str) -> Parsed {
+        self.skip_space().await;
+        if self.eat(literal).await {
+            return Ok(());
+        }
+        Err(if literal.starts_with(self.tape().rest()) {
+            Fault::CutShort
+        } else {
+            Fault::Malformed
+        })
+    }
+
+    pub async fn take_while(&self, accept: impl Fn(char) -> bool) -> String {
+        let start = self.position();
+        self.wait(|tape| {
+            let end = tape.rest().find(|character| !accept(character));
+            tape.position += end.unwrap_or(tape.rest().len());
+            (end.is_some() || tape.closed).then_some(())
+        })
+        .await;
+        self.since(start)
+    }
+
+    pub async fn skip_space(&self) {
+        self.take_while(char::is_whitespace).await;
+    }
+
+    /// As much text as has arrived before any of `markers`; `None` at a marker or at the end.
+    pub async fn run_before(&self, markers: &[&str]) -> Option<String> {
+        self.wait(|tape| {
+            let rest = tape.rest();
+            let found = markers.iter().filter_map(|marker| rest.find(marker)).min();
+            let certain = if tape.closed { rest.len() } else { partial_match_start(rest, markers) };
+            let length = found.map_or(certain, |found| found.min(certain));
+            if length == 0 {
+                return (found == Some(0) || tape.closed).then_some(None);
+            }
+            let run = rest[..length].to_owned();
+            tape.position += length;
+            Some(Some(run))
+        })
+        .await
+    }
+
+    /// All the text before any of `markers`, or before the end.
+    pub async fn text_before(&self, markers: &[&str]) -> String {
+        let start = self.position();
+        while self.run_before(markers).await.is_some() {}
+        self.since(start)
+    }
+}

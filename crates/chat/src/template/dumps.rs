@@ -1,0 +1,108 @@
+//! JSON as Python's `json.dumps` writes it, which is what models were trained on.
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, ErrorKind, Value};
+
+use crate::tokenizer::GUARD;
+
+struct Style {
+    ascii: bool,
+    sort_keys: bool,
+    indent: Option<String>,
+    item_separator: String,
+    key_separator: String,
+}
+
+/// The `tojson` filter of transformers.
+pub(super) fn tojson(value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
+        Some(width) => " ".repeat(width),
+        None => indent.to_string(),
+    });
+    let (item_separator, key_separator) = match options.get::<Option<Value>>("separators")? {
+        Some(pair) => {
+            (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string())
+        }
+        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+    };
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ascii).unwrap_or(false);
+    let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
+    options.assert_all_used()?;
+    Style { ascii, sort_keys, indent, item_separator, key_separator }.write(value, 0)
+}
+
+/// `json.dumps(value, ensure_ascii=False)`.
+pub(super) fn dumps(value: &serde_json::Value) -> String {
+    let (item_separator, key_separator) = (", ".to_owned(), ": ".to_owned());
+    let style =
+        Style { ascii: false, sort_keys: false, indent: None, item_separator, key_separator };
+    style.write(&super::jinja::to_value(value), 0).unwrap_or_else(|_| value.to_string())
+}
+
+impl Style {
+    fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        Ok(match value.kind() {
+            ValueKind::None => "null".to_owned(),
+            ValueKind::Bool => value.is_true().to_string(),
+            ValueKind::Number if value.is_integer() => value.to_string(),
+            ValueKind::Number => float(f64::try_from(value.clone())?),
+            ValueKind::String => self.quote(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable => {
+                let items = value.try_iter()?.map(|item| self.write(&item, depth + 1));
+                self.enclose('[', &items.collect::<Result<Vec<_>, _>>()?, ']', depth)
+            }
+            ValueKind::Map => {
+                let mut keys: Vec<Value> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                let mut members = Vec::new();
+                for key in keys {
+                    let item = self.write(&value.get_item(&key)?, depth + 1)?;
+                    members.push(self.quote(&key.to_string()) + &self.key_separator + &item);
+                }
+                self.enclose('{', &members, '}', depth)
+            }
+            kind => {
+                return Err(Error::new(ErrorKind::InvalidOperation, format!("{kind} is not JSON")));
+            }
+        })
+    }
+
+    fn enclose(&self, open: char, items: &[String], close: char, depth: usize) -> String {
+        let line = |depth| match &self.indent {
+            Some(indent) if !items.is_empty() => format!("\n{}", indent.repeat(depth)),
+            _ => String::new(),
+        };
+        let (inner, outer) = (line(depth + 1), line(depth));
+        let items = items.join(&format!("{}{inner}", self.item_separator));
+        format!("{open}{inner}{items}{outer}{close}")
+    }
+
+    fn quote(&self, text: &str) -> String {
+        let quoted = serde_json::Value::from(text).to_string();
+        if !self.ascii {
+            return quoted;
+        }
+        let mut ascii = String::new();
+        for character in quoted.chars() {
+            if character.is_ascii() || GUARD.contains(character) {
+                ascii.push(character);
+            } else {
+                let mut units = [0; 2];
+                let units = character.encode_utf16(&mut units).iter();
+                ascii.extend(units.map(|unit| format!("\\u{unit:04x}")));
+            }
+        }
+        ascii
+    }
+}
+
+/// Rust and Python switch to an exponent at the same sizes; Python signs and pads it.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
+    }
+}

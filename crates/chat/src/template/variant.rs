@@ -1,0 +1,220 @@
+//! One template's way from messages to tokens.
+
+use serde_json::Value;
+
+use super::abilities::Abilities;
+use super::escape::Escaper;
+use super::jinja::{Inputs, Jinja};
+use super::source::Source;
+use super::{Prompt, checks, reshape, values};
+use crate::reply::Start;
+use crate::syntax::CallSyntax;
+use crate::tokenizer::GUARD;
+use crate::{
+    ChatOptions, Error, Message, Part, PromptEnd, ReplyPlan, Result, Role, Tokenizer, Tool,
+};
+
+/// Marks where a continued message ends. Some templates know it from transformers and act on it.
+const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+#[derive(Debug)]
+pub(super) struct Variant {
+    tokenizer: Tokenizer,
+    jinja: Jinja,
+    abilities: Abilities,
+    /// For text from outside: every token that could forge a turn.
+    control_tokens: Escaper,
+    /// For the model's own earlier text: only what would be taken for an image.
+    image_tokens: Escaper,
+}
+
+/// A conversation in the shape that the template accepted.
+struct Rendering {
+    messages: Vec<Message>,
+    inputs: Inputs,
+    text: String,
+}
+
+impl Variant {
+    pub fn new(source: &Source, tokenizer: &Tokenizer) -> Result<Self> {
+        let jinja = Jinja::compile(&source.text, tokenizer)
+            .map_err(|error| Error::file(&source.path, error))?;
+        let abilities = Abilities::probe(&jinja, &source.text, tokenizer);
+        // DeepSeek's `<｜User｜>` is not marked special, so the template's own tags count too.
+        // Tags that only a reply uses cannot open a turn, and instructions often explain them.
+        let is_reply_tag = |text: &str| {
+            abilities.tools.syntax.markers().contains(&text)
+                || abilities.thinking.is_some_and(|tags| [tags.open, tags.close].contains(&text))
+        };
+        let control = tokenizer.markers().iter().filter(|marker| {
+            tokenizer.is_special(marker.id)
+                || (source.text.contains(&marker.text) && !is_reply_tag(&marker.text))
+        });
+        Ok(Self {
+            control_tokens: Escaper::new(control.map(|marker| marker.text.clone())),
+            image_tokens: Escaper::new(abilities.image_tokens.clone().unwrap_or_default()),
+            tokenizer: tokenizer.clone(),
+            jinja,
+            abilities,
+        })
+    }
+
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.abilities.end_tokens
+    }
+
+    pub fn prompt(
+        &self,
+        messages: &[Message],
+        tools: &[Tool],
+        options: &ChatOptions,
+    ) -> Result<Prompt> {
+        checks::messages(messages, &self.abilities)?;
+        let mut messages: Vec<Message> = messages.iter().map(|each| self.escape(each)).collect();
+        let mut end = options.prompt_end;
+        if end == PromptEnd::Continue {
+            match messages.last_mut() {
+                Some(last) if reshape::has_content(last) => {
+                    reshape::append_text(last, CONTINUE_TAG)
+                }
+                _ => (_, end) = (messages.pop(), PromptEnd::NewTurn),
+            }
+        }
+        let inputs = Inputs {
+            messages: Vec::new(),
+            tools: tools.iter().map(|tool| self.control_tokens.json(&values::tool(tool))).collect(),
+            variables: values::variables(options, self.abilities.tools.syntax)?,
+            generation_prompt: end == PromptEnd::NewTurn,
+        };
+        let mut rendering = self.render(messages, inputs)?;
+        let start = match end {
+            PromptEnd::Continue => self.continue_last_message(&mut rendering)?,
+            _ => self.open_turn(&mut rendering.text, options),
+        };
+
+        let encoded = self.tokenizer.encode_guarded(&rendering.text)?;
+        let tokens_within = |bytes| encoded.ends.partition_point(|&end| end <= bytes);
+        let mut snapshots = self.stable_lengths(&rendering).map(tokens_within).to_vec();
+        snapshots.retain(|&count| count > 0);
+        snapshots.sort_unstable();
+        snapshots.dedup();
+
+        let parts = rendering.messages.into_iter().flat_map(|message| message.parts);
+        let images =
+            parts.filter_map(|part| if let Part::Image(file) = part { Some(file) } else { None });
+        let (syntax, thinking) = (self.abilities.tools.syntax, self.abilities.thinking);
+        Ok(Prompt {
+            text: rendering.text.replace(GUARD, ""),
+            tokens: encoded.tokens,
+            snapshots,
+            images: images.collect(),
+            plan: ReplyPlan::chat(&self.tokenizer, syntax, thinking, start, tools, options),
+        })
+    }
+
+    fn escape(&self, message: &Message) -> Message {
+        let mut message = message.clone();
+        if message.role == Role::Developer {
+            message.role = Role::System;
+        }
+        let escaper = match message.role {
+            Role::Assistant => &self.image_tokens,
+            _ => &self.control_tokens,
+        };
+        let texts = (message.parts.iter_mut())
+            .filter_map(|part| if let Part::Text(text) = part { Some(text) } else { None });
+        let arguments = message.tool_calls.iter_mut().map(|call| &mut call.arguments);
+        for text in texts.chain(arguments).chain(&mut message.reasoning) {
+            *text = escaper.text(text);
+        }
+        let ids = message.tool_calls.iter_mut().map(|call| &mut call.id);
+        for label in ids.chain(&mut message.tool_call_id).chain(&mut message.name) {
+            *label = self.control_tokens.text(label);
+        }
+        message
+    }
+
+    fn render(&self, messages: Vec<Message>, mut inputs: Inputs) -> Result<Rendering> {
+        let mut messages = reshape::for_template(messages, &inputs.tools, &self.abilities);
+        if !self.abilities.tools.lists {
+            inputs.tools.clear();
+        }
+        inputs.messages = self.values(&messages);
+        let text = self.jinja.render(&inputs).or_else(|_| {
+            messages = reshape::for_strict_template(std::mem::take(&mut messages));
+            inputs.messages = self.values(&messages);
+            inputs.tools.iter_mut().for_each(values::complete_tool);
+            self.jinja.render(&inputs)
+        });
+        let text = text.map_err(|error| {
+            Error::request("messages", format!("the model's chat template refuses them: {error}"))
+        })?;
+        Ok(Rendering { messages, inputs, text })
+    }
+
+    fn values(&self, messages: &[Message]) -> Vec<Value> {
+        messages.iter().map(|message| values::message(message, &self.abilities)).collect()
+    }
+
+    /// Finds where in its turn the template has left the model.
+    fn open_turn(&self, text: &mut String, options: &ChatOptions) -> Start {
+        let Some(markers) = self.abilities.thinking else { return Start::Turn };
+        if self.abilities.tools.syntax == CallSyntax::Harmony {
+            Start::Turn
+        } else if text.trim_end().ends_with(markers.close) {
+            Start::AfterThinking
+        } else if !text.trim_end().ends_with(markers.open) {
+            Start::Turn
+        } else if options.wants_thinking() == Some(false) {
+            // This template has no switch, so thinking is turned off by closing it.
+            text.push_str(markers.close);
+            Start::AfterThinking
+        } else {
+            Start::Thinking
+        }
+    }
+
+    /// Cuts off what the template put after the last message's text.
+    fn continue_last_message(&self, rendering: &mut Rendering) -> Result<Start> {
+        let text = &mut rendering.text;
+        let end = text.rfind(CONTINUE_TAG.trim_end()).ok_or_else(|| {
+            Error::request("continue_final_message", "the chat template leaves out that message")
+        })?;
+        let template_trims = !text[end..].starts_with(CONTINUE_TAG);
+        text.truncate(if template_trims { text[..end].trim_end().len() } else { end });
+
+        let last = rendering.messages.last().and_then(|message| message.parts.last());
+        Ok(match (last, self.abilities.thinking) {
+            (Some(Part::Text(begun)), Some(tags))
+                if begun.rfind(tags.open) > begun.rfind(tags.close) =>
+            {
+                Start::MidThinking
+            }
+            _ => Start::MidAnswer,
+        })
+    }
+
+    /// How many bytes of the prompt are kept by another conversation with these instructions and
+    /// tools, by the next step of this turn, and by the next turn, for which a template may
+    /// rewrite this one.
+    fn stable_lengths(&self, rendering: &Rendering) -> [usize; 3] {
+        let Rendering { messages, inputs, text } = rendering;
+        let shared = |kept: usize, added: &[Message]| {
+            let messages = [&inputs.messages[..kept], &self.values(added)].concat();
+            let (tools, variables) = (inputs.tools.clone(), inputs.variables.clone());
+            let other = Inputs { messages, tools, variables, generation_prompt: false };
+            let other = self.jinja.render(&other).unwrap_or_default();
+            text.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count()
+        };
+        // A character that no real message starts with.
+        let unlike = "\u{fdd2}";
+        let next_turn = [Message::assistant(unlike), Message::user(unlike)];
+        let instructions = messages.iter().take_while(|each| each.role == Role::System).count();
+        let this_turn = shared(messages.len(), &[]);
+        [
+            shared(instructions, &next_turn[1..]),
+            this_turn,
+            shared(messages.len(), &next_turn).min(this_turn),
+        ]
+    }
+}
