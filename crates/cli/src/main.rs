@@ -1,1 +1,101 @@
-fn main() {}
+//! The `kiln` command. Results go to standard output, and everything else to standard error.
+
+mod commands;
+mod input;
+mod load;
+mod logging;
+mod progress;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use commands::{bench, doctor, hub, perplexity, quantize, run, serve};
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+const EXAMPLES: &str = "\
+Examples:
+  kiln run HuggingFaceTB/SmolLM2-135M-Instruct \"What is a kiln?\"
+  kiln serve mlx-community/Qwen3-8B-4bit --port 8000
+  kiln doctor
+
+MODEL is a Hugging Face name (owner/name, optionally with @revision) or a folder.";
+
+/// Run and serve open models on the GPU or the CPU.
+#[derive(Parser)]
+#[command(name = "kiln", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Log more, such as the kernels that were chosen
+    #[arg(long, short, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream one reply, or chat on a terminal
+    Run(run::Args),
+    /// Serve OpenAI's and Anthropic's APIs, and a chat page
+    Serve(serve::Args),
+    /// Download a model, or its newest revision
+    Pull(hub::PullArgs),
+    /// List the downloaded models
+    List,
+    /// Write a quantized copy of a model, in MLX's format
+    Quantize(quantize::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// Measure prefill and decode speed
+    Bench(bench::Args),
+    /// Describe the device and test its kernels
+    Doctor(doctor::Args),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  kiln completions zsh > ~/.zfunc/_kiln")]
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    return_freed_memory();
+    let cli = Cli::parse();
+    logging::start(cli.verbose);
+    let outcome = match cli.command {
+        Command::Run(args) => run::main(args),
+        Command::Serve(args) => serve::main(args),
+        Command::Pull(args) => hub::pull(args),
+        Command::List => hub::list(),
+        Command::Quantize(args) => quantize::main(args),
+        Command::Perplexity(args) => perplexity::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Doctor(args) => doctor::main(args),
+        Command::Completions { shell } => completions(shell),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has what it wanted.
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kiln", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// By default glibc keeps freed memory in an arena for each thread, past any memory plan.
+fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` only sets the allocator's parameters, and no other thread exists yet.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}

@@ -1,0 +1,42 @@
+//! `kiln doctor`.
+
+use crate::load::LoadArgs;
+use crate::progress::Reporter;
+use kiln::tools;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+const EXAMPLES: &str = "\
+Examples:
+  kiln doctor
+  kiln doctor mlx-community/Qwen3-8B-4bit --metal-source kernels";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Test the kernels that this model would use: a hub name, a folder or a config.json
+    model: Option<String>,
+    /// Also write the kernels to this folder, in Metal Shading Language
+    #[arg(long, value_name = "FOLDER")]
+    metal_source: Option<PathBuf>,
+    #[command(flatten)]
+    load: LoadArgs,
+}
+
+pub fn main(args: Args) -> anyhow::Result<()> {
+    let (model, options) = (args.model.as_deref(), args.load.options());
+    let reporter = Reporter::default();
+    let progress = |at| reporter.loading(at);
+    if let Some(folder) = &args.metal_source {
+        let files = tools::write_metal_source(folder, model, &options, &progress)?;
+        tracing::info!("wrote {files} kernels to {}", folder.display());
+    }
+    let diagnosis = tools::diagnose(model, &options, &progress)?;
+    drop(reporter);
+    writeln!(io::stdout(), "{}", diagnosis.report.trim_end())?;
+    anyhow::ensure!(
+        !diagnosis.failed,
+        "a kernel failed its self-test; please report the text above"
+    );
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! One file for each command.
+
+pub mod bench;
+pub mod doctor;
+pub mod hub;
+pub mod perplexity;
+pub mod quantize;
+pub mod run;
+pub mod serve;

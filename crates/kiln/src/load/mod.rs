@@ -1,0 +1,84 @@
+//! From a name to a running engine: fetch, build, choose a device, plan the memory, load.
+
+mod device;
+mod runtime;
+
+pub(crate) use device::Processor;
+#[cfg(feature = "internal-tools")]
+pub(crate) use device::{PREFILL_ROWS, open_gpu};
+pub(crate) use runtime::{Runtime, Workload};
+
+use crate::{Error, LoadOptions, MemoryPlan, Result, Speculation};
+use kiln_chat::Tokenizer;
+use kiln_checkpoint::Checkpoint;
+use kiln_models::Model as Built;
+use kiln_program::{Network, Pool};
+use std::path::PathBuf;
+
+/// How far loading has come.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Progress {
+    /// Bytes fetched from the hub, and their total.
+    Downloading(u64, u64),
+    /// The memory that the model is about to take.
+    Planned(MemoryPlan),
+    /// GPU kernels compiled and tested, and their total.
+    Compiling(u64, u64),
+    /// Bytes of weights read, and their total.
+    Reading(u64, u64),
+}
+
+/// The model's folder, downloaded if need be.
+pub fn fetch(name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
+    kiln_models::hub()
+        .resolve(name, &|at| progress(Progress::Downloading(at.done, at.total)))
+        .map_err(Error::load)
+}
+
+pub(crate) fn build(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Built> {
+    if options.max_sequences == 0 || options.max_context.is_some_and(|tokens| tokens < 2) {
+        return Err(Error::load(
+            "a model needs a context of two tokens, and one sequence, at least",
+        ));
+    }
+    let (max_context, text_only) = (options.max_context, options.text_only);
+    kiln_models::build(checkpoint, &kiln_models::Options { max_context, text_only })
+        .map_err(Error::load)
+}
+
+/// [`Speculation`], with its model built.
+pub(crate) enum Drafting {
+    Off,
+    Ngram,
+    Model(Network),
+}
+
+pub(crate) fn drafting(
+    target: &Built,
+    tokenizer: &Tokenizer,
+    options: &LoadOptions,
+    progress: &dyn Fn(Progress),
+) -> Result<Drafting> {
+    let reads_source = target.network.pools.iter().any(|pool| matches!(pool, Pool::Source { .. }));
+    let name = match &options.speculation {
+        Speculation::Ngram if !reads_source => return Ok(Drafting::Ngram),
+        Speculation::Off | Speculation::Ngram => return Ok(Drafting::Off),
+        Speculation::Model(name) => name,
+    };
+    let refuse = |cause: &dyn ToString| {
+        Error::Load(format!("cannot draft with {name}: {}", cause.to_string()))
+    };
+    let folder = fetch(name, progress).map_err(|error| refuse(&error))?;
+    let checkpoint = Checkpoint::open(&folder).map_err(|error| refuse(&error))?;
+    let options = LoadOptions { text_only: true, ..LoadOptions::default() };
+    let draft = build(&checkpoint, &options).map_err(|error| refuse(&error))?;
+    let theirs = Tokenizer::from_folder(&folder).map_err(|error| refuse(&error))?;
+    let mut tokens = 0..tokenizer.vocab_size().max(theirs.vocab_size()) as u32;
+    if tokens.any(|token| theirs.token_bytes(token) != tokenizer.token_bytes(token)) {
+        return Err(refuse(
+            &"its vocabulary is not the model's; choose a smaller model of the same family",
+        ));
+    }
+    Ok(Drafting::Model(draft.network))
+}

@@ -1,0 +1,135 @@
+//! Loads built networks within a memory plan, and starts their engine.
+
+use super::{Drafting, Processor};
+use crate::memory::{Budget, Demand, Fit, FitError};
+use crate::{Error, LoadOptions, MemoryPlan, Progress, Result};
+use kiln_engine::{Drafter, Engine, ModelDrafter, NgramDrafter, StartError};
+use kiln_models::Model as Built;
+use kiln_program::{Capacity, Limits, LoadProgress, MAX_TENTATIVE, Network};
+
+/// What the engine will be asked to do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Workload {
+    pub sequences: usize,
+    /// Also the rows of a prompt that one step can score.
+    pub output_rows: usize,
+    /// Without a prefix cache, every sequence is given room to fill the context.
+    pub prefix_cache: bool,
+}
+
+impl Workload {
+    pub fn serving(options: &LoadOptions) -> Self {
+        let sequences = options.max_sequences;
+        Self { sequences, output_rows: sequences.saturating_add(MAX_TENTATIVE), prefix_cache: true }
+    }
+
+    /// The limits that it would like, before memory has a say.
+    pub fn limits(self, built: &Built, options: &LoadOptions, step_rows: usize) -> Limits {
+        let Self { sequences, output_rows, .. } = self;
+        let (context, kv_format) = (built.context_length, options.kv_cache.0);
+        Limits { step_rows, output_rows, sequences, context, kv_format, drafts: true }
+    }
+}
+
+pub(crate) struct Runtime {
+    pub engine: Engine,
+    pub plan: MemoryPlan,
+    pub device: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Device(#[from] kiln_program::Error),
+    #[error("{0}")]
+    Memory(String),
+    #[error(transparent)]
+    Engine(#[from] StartError),
+}
+
+impl From<FitError> for Failure {
+    fn from(error: FitError) -> Self {
+        match error {
+            FitError::Device(error) => Self::Device(error),
+            FitError::TooLarge(advice) => Self::Memory(advice),
+        }
+    }
+}
+
+impl Runtime {
+    pub fn start(
+        built: &Built,
+        drafting: &Drafting,
+        options: &LoadOptions,
+        workload: Workload,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self> {
+        let start =
+            |processor| Self::start_on(processor, built, drafting, options, workload, progress);
+        let processor = Processor::open(options)?;
+        let provisional = processor.provisional;
+        match start(processor) {
+            Err(Failure::Device(kiln_program::Error::Unsupported(cause))) if provisional => {
+                tracing::warn!("using the CPU, because the GPU cannot run this model: {cause}");
+                start(Processor::cpu(options))
+            }
+            outcome => outcome,
+        }
+        .map_err(Error::load)
+    }
+
+    fn start_on(
+        processor: Processor,
+        built: &Built,
+        drafting: &Drafting,
+        options: &LoadOptions,
+        workload: Workload,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self, Failure> {
+        let (device, network) = (&*processor.device, &built.network);
+        let draft = if let Drafting::Model(draft) = drafting { Some(draft) } else { None };
+        let demand = Demand {
+            device,
+            network,
+            draft,
+            limits: Limits {
+                drafts: !matches!(drafting, Drafting::Off),
+                ..workload.limits(built, options, processor.prefill_rows)
+            },
+            engine: kiln_engine::Options {
+                prefix_cache: workload.prefix_cache,
+                prefill_rows: processor.prefill_rows,
+                shared_prefill_rows: processor.prefill_rows / 4,
+                ..kiln_engine::Options::default()
+            },
+            context_was_chosen: options.max_context.is_some(),
+            span_rows: 0,
+            two_way_rows: 0,
+        };
+        let Fit { limits, capacities, plan } =
+            demand.fit(&Budget::measure(device.memory(), options))?;
+        progress(Progress::Planned(plan.clone()));
+
+        let load = |network: &Network, capacity: &Capacity| {
+            device.load(network, &limits, capacity, &|at| {
+                progress(match at {
+                    LoadProgress::Kernels { done, total } => {
+                        Progress::Compiling(done as u64, total as u64)
+                    }
+                    LoadProgress::WeightBytes { done, total } => Progress::Reading(done, total),
+                });
+            })
+        };
+        let drafter: Option<Box<dyn Drafter>> = match drafting {
+            Drafting::Off => None,
+            Drafting::Ngram => Some(Box::new(NgramDrafter::default())),
+            Drafting::Model(draft) => {
+                let backend = load(draft, &capacities[1])?;
+                Some(Box::new(ModelDrafter::new(backend, draft, limits, &capacities[1], network)?))
+            }
+        };
+        let (backend, capacity) = (load(network, &capacities[0])?, capacities[0].clone());
+        let engine = Engine::start(backend, network, limits, capacity, demand.engine, drafter)?;
+        Ok(Self { engine, plan, device: device.description() })
+    }
+}

@@ -1,0 +1,63 @@
+use super::*;
+use kiln_checkpoint::Checkpoint;
+use kiln_program::KvFormat;
+use kiln_program::reference::ReferenceDevice;
+
+const GB: u64 = 1_000_000_000;
+
+/// Plans a benchmark shape for the reference backend, whose cache is f32.
+fn plan(shape: &str, ceiling: u64, chosen: bool) -> Result<MemoryPlan> {
+    let path = format!("{}/../../shapes/{shape}.json", env!("CARGO_MANIFEST_DIR"));
+    let checkpoint = Checkpoint::random(path.as_ref()).unwrap();
+    let built = crate::load::build(&checkpoint, &crate::LoadOptions::default()).unwrap();
+    let demand = Demand {
+        device: &ReferenceDevice,
+        network: &built.network,
+        draft: None,
+        limits: Limits {
+            step_rows: 512,
+            output_rows: 40,
+            sequences: 32,
+            context: built.context_length,
+            kv_format: KvFormat::F16,
+            drafts: true,
+        },
+        engine: kiln_engine::Options::default(),
+        context_was_chosen: false,
+        span_rows: 0,
+        two_way_rows: 0,
+    };
+    let budget =
+        Budget { ceiling, reason: "is allowed", chosen, device_ceiling: None, process: GB / 10 };
+    Ok(demand.fit(&budget)?.plan)
+}
+
+#[test]
+fn a_chosen_ceiling_is_used_and_never_passed() {
+    let mut context = 0;
+    for ceiling in [5, 6, 8, 16, 32].map(|gigabytes| gigabytes * GB) {
+        let plan = plan("dense-8b", ceiling, true).unwrap();
+        assert!((ceiling - GB / 100..=ceiling).contains(&plan.total_bytes), "{plan}");
+        assert!(plan.cache_tokens >= plan.context && plan.context >= context, "{plan}");
+        assert_eq!(plan.shortfall().is_some(), plan.context < 40_960);
+        context = plan.context;
+    }
+    assert_eq!(context, 40_960);
+}
+
+#[test]
+fn by_default_the_machine_keeps_a_share() {
+    let tight = plan("dense-8b", 16 * GB, false).unwrap();
+    assert!(tight.total_bytes < 11 * GB && tight.context >= USEFUL_CONTEXT, "{tight}");
+    let roomy = plan("dense-0.6b", 500 * GB, false).unwrap();
+    assert_eq!((roomy.context, roomy.cache_tokens), (40_960, 2 * 40_960));
+    assert_eq!(roomy.kv_bytes_per_token, 28 * 2 * 8 * 128 * 4);
+}
+
+#[test]
+fn weights_that_do_not_fit_are_refused_with_the_sizes() {
+    let Err(FitError::TooLarge(advice)) = plan("dense-8b", 4 * GB, true) else { panic!("it fits") };
+    for part in ["weights take 4.6 GB", "4.0 GB that is allowed", "--max-memory"] {
+        assert!(advice.contains(part), "{advice}");
+    }
+}

@@ -1,0 +1,19 @@
+//! The one memory plan, made before anything large is allocated.
+
+mod budget;
+mod fit;
+mod plan;
+mod system;
+
+pub(crate) use budget::Budget;
+pub(crate) use fit::{Demand, Fit, FitError};
+pub use plan::MemoryPlan;
+
+/// A size for people, in the decimal units that `--max-memory` takes.
+pub fn format_bytes(bytes: u64) -> String {
+    match bytes as f64 {
+        bytes if bytes >= 999.5e6 => format!("{:.1} GB", bytes / 1e9),
+        bytes if bytes >= 999.5e3 => format!("{:.0} MB", bytes / 1e6),
+        bytes => format!("{:.0} kB", bytes / 1e3),
+    }
+}

@@ -1,0 +1,174 @@
+//! A loaded model: its engine and its text side.
+
+use crate::load::{self, Runtime, Workload};
+use crate::{Error, GenerateOptions, LoadOptions, MemoryPlan, Progress, Result, Sampling, Stats};
+use kiln_chat::{ChatTemplate, Guides, Tokenizer};
+use kiln_checkpoint::{Checkpoint, Generation as Defaults};
+use kiln_engine::Engine;
+use std::sync::Arc;
+
+/// A model that is ready to serve. Clones share it, and dropping the last one frees its memory.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Loaded>);
+
+pub(crate) struct Loaded {
+    info: ModelInfo,
+    plan: MemoryPlan,
+    sampling: Sampling,
+    pub engine: Engine,
+    pub tokenizer: Tokenizer,
+    /// A missing or broken template fails only chats.
+    pub template: kiln_chat::Result<ChatTemplate>,
+    pub guides: Guides,
+    pub end_tokens: Vec<u32>,
+}
+
+/// What was loaded, and what it can do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// The hub name or folder, as it was given.
+    pub name: String,
+    /// The architecture.
+    pub family: String,
+    /// What it runs on, in words.
+    pub device: String,
+    /// The most tokens in a prompt and its reply.
+    pub context_length: usize,
+    /// Token ids are below this.
+    pub vocabulary: usize,
+    /// Whether it chats and completes text.
+    pub chats: bool,
+    /// Whether messages may hold images.
+    pub takes_images: bool,
+    /// Whether it turns speech into text.
+    pub transcribes: bool,
+}
+
+impl Model {
+    /// Loads a folder, or a hub name (`owner/name`, optionally with `@revision`), which is
+    /// downloaded if Hugging Face's cache lacks it.
+    pub fn load(name: &str, options: &LoadOptions) -> Result<Self> {
+        Self::load_with_progress(name, options, &|_| {})
+    }
+
+    /// As [`Model::load`], calling `progress` as the work advances.
+    pub fn load_with_progress(
+        name: &str,
+        options: &LoadOptions,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self> {
+        Self::load_for(name, options, Workload::serving(options), progress)
+    }
+
+    pub(crate) fn load_for(
+        name: &str,
+        options: &LoadOptions,
+        workload: Workload,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self> {
+        let folder = load::fetch(name, progress)?;
+        let checkpoint = Checkpoint::open(&folder).map_err(Error::load)?;
+        let built = load::build(&checkpoint, options)?;
+        let tokenizer = Tokenizer::from_folder(&folder).map_err(Error::load)?;
+        let template = ChatTemplate::from_folder(&folder, &tokenizer);
+        let drafting = load::drafting(&built, &tokenizer, options, progress)?;
+        let Runtime { engine, plan, device } =
+            Runtime::start(&built, &drafting, options, workload, progress)?;
+
+        let vocabulary = built.network.vocabulary();
+        let mut end_tokens: Vec<_> =
+            checkpoint.generation().end_tokens.iter().map(|t| t.0).collect();
+        end_tokens.extend(tokenizer.end_token());
+        end_tokens.extend(template.iter().flat_map(ChatTemplate::end_tokens));
+        end_tokens.retain(|&token| (token as usize) < vocabulary);
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        let info = ModelInfo {
+            name: name.into(),
+            family: built.family.into(),
+            device,
+            context_length: plan.context,
+            vocabulary,
+            chats: true,
+            takes_images: false,
+            transcribes: false,
+        };
+        let sampling = default_sampling(checkpoint.generation())?;
+        let guides = Guides::new(&tokenizer, vocabulary, &end_tokens);
+        let loaded =
+            Loaded { info, plan, sampling, engine, tokenizer, template, guides, end_tokens };
+        Ok(Self(Arc::new(loaded)))
+    }
+
+    /// What was loaded, and what it can do.
+    pub fn info(&self) -> &ModelInfo {
+        &self.0.info
+    }
+
+    /// The memory that it may take, and what that buys.
+    pub fn memory_plan(&self) -> &MemoryPlan {
+        &self.0.plan
+    }
+
+    /// The load now, and the totals so far.
+    pub fn stats(&self) -> Stats {
+        self.0.engine.stats()
+    }
+
+    /// Fails, with the cause, once the model can no longer generate.
+    pub fn health(&self) -> Result<()> {
+        Ok(self.0.engine.health()?)
+    }
+
+    /// One reply, sampled as the model's `generation_config.json` recommends.
+    pub fn default_options(&self) -> GenerateOptions {
+        GenerateOptions { sampling: self.0.sampling.clone(), ..GenerateOptions::default() }
+    }
+
+    /// The ids of `text`, and if asked those that the model wants around it, such as a start token.
+    pub fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let tokenizer = &self.0.tokenizer;
+        Ok(if add_special_tokens { tokenizer.encode(text) } else { tokenizer.encode_bare(text) }?)
+    }
+
+    /// The text of `tokens`, control tokens included.
+    pub fn detokenize(&self, tokens: &[u32]) -> Result<String> {
+        let vocabulary = self.0.info.vocabulary;
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(&token) => {
+                Err(kiln_engine::Refusal::BadToken { field: "tokens", token, vocabulary }.into())
+            }
+            None => Ok(self.0.tokenizer.decode_all(tokens)),
+        }
+    }
+
+    /// The bytes that a token stands for, which may be part of a character.
+    pub fn token_bytes(&self, token: u32) -> &[u8] {
+        self.0.tokenizer.token_bytes(token)
+    }
+
+    /// A token as it is shown beside its log-probability.
+    pub fn token_text(&self, token: u32) -> String {
+        self.0.tokenizer.token_text(token)
+    }
+}
+
+fn default_sampling(defaults: &Defaults) -> Result<Sampling> {
+    let mut sampling = Sampling::default();
+    for (field, default) in [
+        (&mut sampling.temperature, defaults.temperature),
+        (&mut sampling.top_p, defaults.top_p),
+        (&mut sampling.min_p, defaults.min_p),
+        (&mut sampling.repetition_penalty, defaults.repetition_penalty),
+        (&mut sampling.presence_penalty, defaults.presence_penalty),
+        (&mut sampling.frequency_penalty, defaults.frequency_penalty),
+    ] {
+        *field = default.unwrap_or(*field);
+    }
+    sampling.top_k = defaults.top_k.unwrap_or(sampling.top_k);
+    sampling
+        .validate()
+        .map_err(|invalid| Error::Load(format!("generation_config.json: {invalid}")))?;
+    Ok(sampling)
+}

@@ -1,0 +1,164 @@
+//! How to load a model, and how to generate with it.
+
+use crate::Sampling;
+use kiln_program::KvFormat;
+use std::fmt;
+use std::str::FromStr;
+
+/// How to load a model. Start from the default and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// Where the model runs.
+    pub device: Device,
+    /// The CPU backend's threads. By default, the performance cores that the process may use.
+    pub threads: Option<usize>,
+    /// The most tokens in a prompt and its reply. By default the model's own limit. It is
+    /// shortened if it does not fit in memory.
+    pub max_context: Option<usize>,
+    /// The most sequences that run at once; 32 by default. Others wait.
+    pub max_sequences: usize,
+    /// A ceiling in bytes on the whole process, its device memory included.
+    pub max_memory: Option<u64>,
+    /// Bytes under that ceiling that the caller needs for itself while requests run.
+    pub reserved_memory: u64,
+    /// How keys and values are stored.
+    pub kv_cache: KvCache,
+    /// What drafts tokens for the model to check.
+    pub speculation: Speculation,
+    /// Leaves out a multimodal checkpoint's vision tower.
+    pub text_only: bool,
+    /// Optional GPU kernels to do without, by the names that `kiln doctor` prints.
+    pub disabled_kernels: Vec<String>,
+}
+
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self {
+            device: Device::default(),
+            threads: None,
+            max_context: None,
+            max_sequences: 32,
+            max_memory: None,
+            reserved_memory: 0,
+            kv_cache: KvCache::default(),
+            speculation: Speculation::default(),
+            text_only: false,
+            disabled_kernels: Vec::new(),
+        }
+    }
+}
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// A hardware GPU whose kernels pass their self-test, or else the CPU.
+    #[default]
+    Auto,
+    /// Metal or Vulkan, even if the adapter is a software one.
+    Gpu,
+    /// The tuned CPU kernels.
+    Cpu,
+    /// Plain f32 code, slow and exact, for checking the other two.
+    Reference,
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "gpu" => Ok(Self::Gpu),
+            "cpu" => Ok(Self::Cpu),
+            "reference" => Ok(Self::Reference),
+            _ => Err(format!("`{name}` is no device: use auto, gpu, cpu or reference")),
+        }
+    }
+}
+
+/// How keys and values are stored. Parse it from `f16`, the default, or from `kNvM`: keys of 4, 5
+/// or 8 bits and values of 2, 3, 4 or 8, compressed with TurboQuant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KvCache(pub(crate) KvFormat);
+
+impl FromStr for KvCache {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        name.parse().map(Self)
+    }
+}
+
+impl fmt::Display for KvCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// What drafts tokens for the model to check. None of these changes what the model says.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculation {
+    /// Nothing does.
+    Off,
+    /// Text that followed the same few tokens earlier in the prompt or reply.
+    #[default]
+    Ngram,
+    /// A small model with the same vocabulary: a hub name or a folder.
+    Model(String),
+}
+
+/// What to continue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// Text, in which control tokens count as such.
+    Text(String),
+    /// Token ids, taken as they are.
+    Tokens(Vec<u32>),
+}
+
+/// How to generate. Start from [`crate::Model::default_options`] and set fields.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// How each token is chosen.
+    pub sampling: Sampling,
+    /// Makes sampling repeatable, whatever else runs beside it.
+    pub seed: Option<u64>,
+    /// How many replies each prompt gets; 1 by default.
+    pub choices: usize,
+    /// The most tokens in a reply, which also ends with the context. 0 only reads the prompt.
+    pub max_tokens: Option<usize>,
+    /// No end token is chosen until the reply has this many tokens.
+    pub min_tokens: usize,
+    /// Strings that end a reply, and are left out of it.
+    pub stop: Vec<String>,
+    /// Tokens that end a reply, beside the model's own.
+    pub stop_tokens: Vec<u32>,
+    /// Carries on past the model's own end tokens.
+    pub ignore_end_tokens: bool,
+    /// Reports each new token's log-probability, and this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// The same for the tokens of the prompt.
+    pub prompt_logprobs: Option<usize>,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        Self {
+            sampling: Sampling::default(),
+            seed: None,
+            choices: 1,
+            max_tokens: None,
+            min_tokens: 0,
+            stop: Vec::new(),
+            stop_tokens: Vec::new(),
+            ignore_end_tokens: false,
+            logprobs: None,
+            prompt_logprobs: None,
+        }
+    }
+}

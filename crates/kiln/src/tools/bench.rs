@@ -1,0 +1,212 @@
+//! Measures speed through the real scheduler and sampler, with no prefix cache or speculation.
+
+use crate::load::{self, Drafting, Processor, Runtime, Workload};
+use crate::{Error, LoadOptions, Progress, Result, Sampling};
+use kiln_engine::{Event, Request, Sink, Ticket};
+use kiln_program::{OpProfile, Peak, Random, TokenId};
+use std::collections::HashSet;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+/// An idle GPU's clock takes about this long to rise.
+const WARM_UP: Duration = Duration::from_secs(1);
+
+const WARM_UP_TOKENS: usize = 128;
+
+/// Prefills are shared with decoding streams in chunks of at least this many rows.
+const SMALLEST_CHUNK: usize = 32;
+
+/// A part of 0 tokens is skipped.
+#[derive(Clone, Debug)]
+pub struct Workloads {
+    pub prefill: usize,
+    pub decode: usize,
+    /// The tokens in each stream's cache when decoding starts.
+    pub depth: usize,
+    pub streams: usize,
+    pub sampling: Sampling,
+    pub repetitions: usize,
+    pub profile: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Measurement {
+    /// The median of the repetitions, summed over the streams.
+    pub tokens_per_second: f64,
+    /// From one more run, if it was asked for.
+    pub profile: Vec<OpProfile>,
+}
+
+pub struct Bench {
+    runtime: Runtime,
+    work: Workloads,
+    options: LoadOptions,
+    vocabulary: usize,
+    random: Random,
+}
+
+impl Bench {
+    pub fn load(
+        name: &str,
+        options: &LoadOptions,
+        work: Workloads,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self> {
+        let mut built = load::build(&super::checkpoint_or_shape(name, progress)?, options)?;
+        let decoded = if work.decode == 0 { 0 } else { work.depth.saturating_add(work.decode) };
+        let needed = work.prefill.max(decoded).saturating_add(2);
+        if needed > built.context_length {
+            let context = built.context_length;
+            return Err(Error::Load(format!(
+                "the benchmark needs {needed} tokens, and the context is {context}"
+            )));
+        }
+        // Early streams decode on while the later ones read their prompts.
+        let head_start = (work.streams - 1) * work.depth.div_ceil(SMALLEST_CHUNK);
+        built.context_length = built.context_length.min(needed + head_start);
+        let mut options = options.clone();
+        options.max_context = Some(built.context_length);
+        let workload =
+            Workload { sequences: work.streams, output_rows: work.streams, prefix_cache: false };
+        let runtime = Runtime::start(&built, &Drafting::Off, &options, workload, progress)?;
+        let plan = &runtime.plan;
+        if plan.context < needed
+            || plan.sequences < work.streams
+            || plan.cache_tokens < work.streams * decoded
+        {
+            let streams = work.streams;
+            return Err(Error::Load(format!(
+                "{streams} streams of {needed} tokens do not fit in {plan}"
+            )));
+        }
+        let vocabulary = built.network.vocabulary();
+        Ok(Self { runtime, work, options, vocabulary, random: Random::new(0) })
+    }
+
+    pub fn device(&self) -> &str {
+        &self.runtime.device
+    }
+
+    /// The device's limits. It is opened a second time, as the engine owns the first.
+    pub fn peak(&self) -> Result<Option<Peak>> {
+        Ok(Processor::open(&self.options)?.device.peak())
+    }
+
+    /// Counts from the submission of one prompt until its first token.
+    pub fn prefill(&mut self) -> Result<Option<Measurement>> {
+        let tokens = self.work.prefill;
+        self.measure(tokens, |bench, run| {
+            let tokens = if run == Run::WarmUp { tokens.min(WARM_UP_TOKENS) } else { tokens };
+            let prompts = vec![bench.prompt(tokens)];
+            if run == Run::Profiled {
+                bench.runtime.engine.start_profile();
+            }
+            let start = Instant::now();
+            let (_, first) = bench.start(prompts, 1)?.next_token()?;
+            Ok(tokens as f64 / (first - start).as_secs_f64())
+        })
+    }
+
+    /// Counts from the moment when every stream has read its prompt.
+    pub fn decode(&mut self) -> Result<Option<Measurement>> {
+        let Workloads { decode, depth, streams, .. } = self.work;
+        self.measure(decode, |bench, run| {
+            let (decode, depth) =
+                if run == Run::WarmUp { (decode.min(8), 1) } else { (decode, depth) };
+            let prompts = (0..streams).map(|_| bench.prompt(depth.max(1))).collect();
+            let running = bench.start(prompts, usize::MAX)?;
+            let mut waiting: HashSet<usize> = (0..streams).collect();
+            let (last, start) = loop {
+                let (stream, time) = running.next_token()?;
+                if waiting.remove(&stream) && waiting.is_empty() {
+                    break (stream, time);
+                }
+            };
+            if run == Run::Profiled {
+                bench.runtime.engine.start_profile();
+            }
+            let (mut tokens, mut steps, mut end) = (0, 0, start);
+            while steps < decode {
+                let (stream, time) = running.next_token()?;
+                (tokens, steps, end) = (tokens + 1, steps + usize::from(stream == last), time);
+            }
+            Ok(f64::from(tokens) / (end - start).as_secs_f64())
+        })
+    }
+
+    fn measure(
+        &mut self,
+        tokens: usize,
+        run: impl Fn(&mut Self, Run) -> Result<f64>,
+    ) -> Result<Option<Measurement>> {
+        if tokens == 0 {
+            return Ok(None);
+        }
+        let start = Instant::now();
+        while start.elapsed() < WARM_UP {
+            run(self, Run::WarmUp)?;
+        }
+        let timed =
+            (0..self.work.repetitions).map(|_| self.settle().and_then(|_| run(self, Run::Timed)));
+        let mut rates = timed.collect::<Result<Vec<_>>>()?;
+        rates.sort_by(f64::total_cmp);
+        let mut profile = Vec::new();
+        if self.work.profile {
+            self.settle()?;
+            run(self, Run::Profiled)?;
+            profile = self.runtime.engine.finish_profile()?;
+        }
+        Ok(Some(Measurement { tokens_per_second: rates[(rates.len() - 1) / 2], profile }))
+    }
+
+    /// Waits out the steps of cancelled streams, which would count against the next run.
+    fn settle(&mut self) -> Result<()> {
+        let prompts = vec![self.prompt(1)];
+        self.start(prompts, 1)?.next_token().map(drop)
+    }
+
+    fn prompt(&mut self, tokens: usize) -> Vec<TokenId> {
+        (0..tokens).map(|_| TokenId(self.random.below(self.vocabulary) as u32)).collect()
+    }
+
+    fn start(&self, prompts: Vec<Vec<TokenId>>, max_tokens: usize) -> Result<Streams> {
+        let (sender, tokens) = mpsc::channel();
+        let request = |(stream, prompt): (usize, Vec<TokenId>)| {
+            let sender = sender.clone();
+            let sink: Sink = Box::new(move |event| {
+                // The receiver is gone once the measurement has enough.
+                let _ = match event {
+                    Event::Token(_) => sender.send(Ok((stream, Instant::now()))),
+                    Event::Failed(failure) => sender.send(Err(failure.into())),
+                    _ => Ok(()),
+                };
+            });
+            let (sampling, seed) = (self.work.sampling.clone(), stream as u64);
+            (
+                Request { prompt: prompt.into(), max_tokens, sampling, seed, ..Request::default() },
+                sink,
+            )
+        };
+        let requests = prompts.into_iter().enumerate().map(request).collect();
+        Ok(Streams { tokens, _tickets: self.runtime.engine.submit_all(requests)? })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Run {
+    WarmUp,
+    Timed,
+    Profiled,
+}
+
+struct Streams {
+    /// Which stream got a token, and when.
+    tokens: mpsc::Receiver<Result<(usize, Instant)>>,
+    _tickets: Vec<Ticket>,
+}
+
+impl Streams {
+    fn next_token(&self) -> Result<(usize, Instant)> {
+        self.tokens.recv().map_err(|_| Error::Failed("a stream ran out of context".into()))?
+    }
+}

@@ -1,0 +1,45 @@
+//! What the `kiln` command needs beyond the public API. Internal, and free to change.
+
+mod bench;
+mod doctor;
+mod perplexity;
+
+pub use crate::load::fetch;
+pub use crate::memory::format_bytes;
+pub use bench::{Bench, Measurement, Workloads};
+pub use doctor::{Diagnosis, diagnose, write_metal_source};
+pub use kiln_checkpoint::{Mode as QuantizationMode, Quantization};
+pub use kiln_models::hub;
+pub use kiln_program::{OpProfile, Peak};
+pub use perplexity::{Perplexity, perplexity};
+
+use crate::{Error, Progress, Result};
+use kiln_checkpoint::Checkpoint;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+/// Writes an MLX checkpoint. `written` gets the bytes done and their total, and may call it off.
+pub fn quantize(
+    folder: &Path,
+    out: &Path,
+    quantization: Quantization,
+    written: &dyn Fn(u64, u64) -> ControlFlow<()>,
+) -> Result<()> {
+    let checkpoint = Checkpoint::open(folder).map_err(Error::load)?;
+    kiln_models::quantize(&checkpoint, out, quantization, &|at| written(at.done, at.total))
+        .map_err(Error::load)
+}
+
+/// Whether `name` is a lone config file, which stands for that shape with random weights.
+pub fn is_shape(name: &str) -> bool {
+    Path::new(name).is_file()
+}
+
+fn checkpoint_or_shape(name: &str, progress: &dyn Fn(Progress)) -> Result<Checkpoint> {
+    if is_shape(name) {
+        Checkpoint::random(name.as_ref())
+    } else {
+        Checkpoint::open(&fetch(name, progress)?)
+    }
+    .map_err(Error::load)
+}

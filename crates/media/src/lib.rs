@@ -1,0 +1,4 @@
+//! Decodes images and audio, and computes what encoders read. Internal to Kiln: no stable API.
+
+pub mod audio;
+pub mod image;
