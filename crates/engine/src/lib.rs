@@ -1,1 +1,32 @@
-//! Internal to Kiln: the scheduler, the cache manager, sampling and the loop.
+//! The scheduler, the cache manager, sampling and the loop. Internal to Kiln: no stable API.
+//!
+//! An [`Engine`] owns one [`kiln_program::Backend`] on a thread of its own. It takes [`Request`]s
+//! of token ids and answers with [`Event`]s; it sees no text, tokenizer or model family.
+//! [`Needs`] tells the memory plan how much cache to give the backend.
+
+mod cache;
+mod engine;
+mod event;
+mod guard;
+mod mailbox;
+mod needs;
+mod options;
+mod request;
+mod rules;
+mod runner;
+mod sampling;
+mod scheduler;
+mod speculation;
+
+pub use engine::{Engine, StartError, Ticket};
+pub use event::{
+    Event, Failure, Finish, Generated, Logprobs, Occupancy, Refusal, Sink, Stats, Stopped,
+};
+pub use needs::Needs;
+pub use options::Options;
+pub use request::{
+    Constraint, ContentHash, EncoderJob, LogitsProcessor, MediaSpan, Positions, Progress, Prompt,
+    Request, RequestId, Source,
+};
+pub use sampling::{InvalidSampling, Race, Sampling};
+pub use speculation::{Draft, Drafter, ModelDrafter, NgramDrafter};

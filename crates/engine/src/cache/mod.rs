@@ -1,0 +1,213 @@
+//! The cache manager. It deals in ids, and the backend owns the bytes.
+//!
+//! A backend runs steps in order, so what a submitted step uses may go to the next step at once.
+//! Within one step it may not: sequences give things up only in [`Cache::publish`] and
+//! [`Cache::release`], which never fall between a sequence's [`Cache::reserve`] and that step.
+
+mod content;
+mod encoded;
+mod layout;
+mod lease;
+mod ledger;
+mod prefix;
+mod snapshots;
+mod trie;
+
+pub(crate) use encoded::{Encoded, EncodedStore};
+pub(crate) use layout::{Layout, PoolUse};
+pub(crate) use lease::Lease;
+
+use crate::{Occupancy, Prompt};
+use kiln_program::{Capacity, PAGE_TOKENS, PageId, Recurrence, Sequence, SlotId};
+use ledger::{Holder, Ledger};
+use snapshots::{Resume, Snapshot, Snapshots};
+use trie::Trie;
+
+#[derive(Debug)]
+pub(crate) struct Cache {
+    layout: Layout,
+    /// One for each pool; empty unless the decoder writes to it.
+    pools: Vec<Ledger>,
+    slots: Ledger,
+    shares_prefixes: bool,
+    trie: Trie,
+    snapshots: Snapshots,
+    most_nodes: usize,
+    most_snapshots: usize,
+    pub media: EncodedStore,
+    pub sources: EncodedStore,
+}
+
+impl Cache {
+    pub fn new(layout: Layout, capacity: &Capacity, shares_prefixes: bool) -> Self {
+        let ledger = |(usage, &pages): (&PoolUse, &usize)| {
+            Ledger::new(if usage.is_written() { pages } else { 0 })
+        };
+        Self {
+            pools: layout.pools.iter().zip(&capacity.pages).map(ledger).collect(),
+            slots: Ledger::new(capacity.slots),
+            shares_prefixes,
+            trie: Trie::new(),
+            snapshots: Snapshots::default(),
+            most_nodes: layout.most_nodes(capacity),
+            most_snapshots: layout.most_snapshots(capacity),
+            media: EncodedStore::new(capacity.media_rows),
+            sources: EncodedStore::new(layout.sources(capacity).unwrap_or(0)),
+            layout,
+        }
+    }
+
+    /// Whether every lease can grow to its count of tokens, in steps of `rows` between them.
+    pub fn has_room<'a>(
+        &self,
+        leases: impl Iterator<Item = (&'a Lease, usize)> + Clone,
+        rows: usize,
+    ) -> bool {
+        let pool_has_room = |(pool, usage): (usize, &PoolUse)| {
+            let wanted = |rows| {
+                let missing = |(lease, tokens): (&Lease, usize)| {
+                    usage.peak_pages(tokens, rows).saturating_sub(lease.tables[pool].held().len())
+                };
+                leases.clone().map(missing).sum::<usize>()
+            };
+            wanted(rows).min(wanted(1) + rows.div_ceil(PAGE_TOKENS)) <= self.pools[pool].available()
+        };
+        let lacks_slot = |(lease, _): &(&Lease, usize)| {
+            let shared = |state: Resume| self.slots.count(state.slot.0, Holder::User) > 1;
+            self.layout.recurrent && lease.state.is_none_or(shared)
+        };
+        self.layout.pools.iter().enumerate().all(pool_has_room)
+            && leases.filter(lacks_slot).count() <= self.slots.available()
+    }
+
+    /// Finds pages and a slot for the next `rows`, of which the last are `tentative`, and counts
+    /// the others as computed. Fills in `span`, but for its rows and two-way spans.
+    #[must_use]
+    pub fn reserve(
+        &mut self,
+        lease: &mut Lease,
+        rows: usize,
+        tentative: usize,
+        span: &mut Sequence,
+    ) -> bool {
+        let pages = (lease.computed + rows).div_ceil(PAGE_TOKENS);
+        for (pool, table) in lease.tables.iter_mut().enumerate() {
+            while self.layout.pools[pool].is_written() && table.pages.len() < pages {
+                let Some(page) = self.take_page(pool) else { return false };
+                table.pages.push(page);
+            }
+        }
+        span.recurrence = None;
+        if self.layout.recurrent {
+            let Some(destination) = self.destination(lease.state) else { return false };
+            let (source, replay) = lease.state.map_or((None, 0), |s| (Some(s.slot), s.replay));
+            span.recurrence = Some(Recurrence { source, destination, replay, tentative });
+            lease.spent_slot = source.filter(|&source| source != destination);
+            lease.state = Some(Resume { slot: destination, replay: 0 });
+        }
+        span.context = lease.computed;
+        span.pages.resize_with(lease.tables.len(), Vec::new);
+        for (pages, table) in span.pages.iter_mut().zip(&lease.tables) {
+            pages.clone_from(&table.pages);
+        }
+        lease.computed += rows - tentative;
+        true
+    }
+
+    /// Puts the pages of a source into a span's tables.
+    pub fn point_at_source(&self, source: &Encoded, span: &mut Sequence) {
+        span.pages.resize_with(self.layout.pools.len(), Vec::new);
+        for (table, usage) in span.pages.iter_mut().zip(&self.layout.pools) {
+            if let PoolUse::Source { pages } = *usage {
+                let first = source.places[0] * pages as u32;
+                table.clear();
+                table.extend((first..).take(pages).map(PageId));
+            }
+        }
+    }
+
+    /// Offers what the lease has computed to later sequences, and gives up what it has left behind.
+    pub fn publish(&mut self, lease: &mut Lease, content: &Prompt) {
+        if self.shares_prefixes {
+            self.extend_trie(lease, content);
+        }
+        if let Some(slot) = lease.spent_slot.take() {
+            self.slots.release(slot.0, Holder::User);
+        }
+        for (pool, table) in lease.tables.iter_mut().enumerate() {
+            while table.released < self.layout.pools[pool].first_page(lease.computed) {
+                self.pools[pool].release(table.pages[table.released].0, Holder::User);
+                table.released += 1;
+            }
+        }
+    }
+
+    pub fn release(&mut self, mut lease: Lease, content: &Prompt) {
+        self.publish(&mut lease, content);
+        for (ledger, table) in self.pools.iter_mut().zip(&lease.tables) {
+            table.held().iter().for_each(|page| ledger.release(page.0, Holder::User));
+        }
+        if let Some(state) = lease.state {
+            self.slots.release(state.slot.0, Holder::User);
+        }
+        self.trie.unpin(lease.tip);
+        while self.trie.len() > self.most_nodes && self.evict_leaf() {}
+    }
+
+    pub fn page_occupancy(&self) -> Occupancy {
+        let (used, cached) = self.sources.held_and_cached();
+        let of_pool = |(usage, ledger): (&PoolUse, &Ledger)| match *usage {
+            PoolUse::Source { pages } => Occupancy {
+                used: used * pages,
+                cached: cached * pages,
+                total: self.sources.total() * pages,
+            },
+            _ => ledger.occupancy(),
+        };
+        let pools = self.layout.pools.iter().zip(&self.pools).map(of_pool);
+        pools.fold(Occupancy::default(), |sum, pool| Occupancy {
+            used: sum.used + pool.used,
+            cached: sum.cached + pool.cached,
+            total: sum.total + pool.total,
+        })
+    }
+
+    pub fn slot_occupancy(&self) -> Occupancy {
+        self.slots.occupancy()
+    }
+
+    fn take_page(&mut self, pool: usize) -> Option<PageId> {
+        while self.pools[pool].available() > 0 {
+            if let Some(page) = self.pools[pool].take() {
+                return Some(PageId(page));
+            }
+            let evicted = if self.layout.pools[pool].is_window() {
+                let idle = |page: &PageId| self.pools[pool].count(page.0, Holder::User) == 0;
+                let oldest = self.snapshots.oldest(|s| s.windows[pool].iter().any(idle));
+                oldest.is_some_and(|node| self.drop_snapshot(node))
+            } else {
+                self.evict_leaf()
+            };
+            assert!(evicted, "a page with no user is free or can be evicted");
+        }
+        None
+    }
+
+    /// The slot that a step leaves its state in: the same one, unless others have a claim on it.
+    fn destination(&mut self, state: Option<Resume>) -> Option<SlotId> {
+        let own = state.map(|s| s.slot).filter(|slot| self.slots.count(slot.0, Holder::User) == 1);
+        loop {
+            if let Some(slot) = own.filter(|slot| self.slots.count(slot.0, Holder::Keeper) == 0) {
+                return Some(slot);
+            }
+            if let Some(slot) = self.slots.take() {
+                return Some(SlotId(slot));
+            }
+            let gives_a_slot = |snapshot: &Snapshot| {
+                let idle = |slot: SlotId| self.slots.count(slot.0, Holder::User) == 0;
+                snapshot.state.is_some_and(|s| idle(s.slot) || Some(s.slot) == own)
+            };
+            self.drop_snapshot(self.snapshots.oldest(gives_a_slot)?);
+        }
+    }
+}

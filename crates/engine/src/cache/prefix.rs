@@ -1,0 +1,190 @@
+//! The prefix cache: resuming from what other sequences left, and leaving things for them.
+
+use super::lease::Table;
+use super::ledger::{Holder, Ledger};
+use super::snapshots::{Rank, Resume, Snapshot};
+use super::trie::NodeId;
+use super::{Cache, Lease, PoolUse};
+use crate::Prompt;
+use kiln_program::{PAGE_TOKENS, PageId};
+
+/// A long sequence keeps a snapshot about this often, in tokens.
+const SNAPSHOT_INTERVAL: usize = 4096;
+
+impl Cache {
+    pub fn shares_prefixes(&self) -> bool {
+        self.shares_prefixes
+    }
+
+    /// Resumes from the deepest node, within `most` tokens, at which every layer can.
+    pub fn attach(&mut self, content: &Prompt, most: usize) -> Lease {
+        let mut path = vec![NodeId::ROOT];
+        for page in 0..most / PAGE_TOKENS {
+            let Some(child) = self.trie.child(path[page], &content.page_key(page)) else { break };
+            path.push(child);
+        }
+        let needs_snapshot = self.layout.needs_snapshots();
+        let resumable = |&depth: &usize| {
+            content.split_span(depth * PAGE_TOKENS).is_none()
+                && (!needs_snapshot || self.snapshots.get(path[depth]).is_some())
+        };
+        let depth = (1..path.len()).rev().find(resumable).unwrap_or(0);
+        let mut lease = self.lease_at(&path[..=depth]);
+
+        // Where prompts have parted once, they will again.
+        lease.mark(content, (path.len() - 1) * PAGE_TOKENS);
+        for &point in &content.snapshot_points {
+            lease.mark(content, point);
+        }
+        // A system prompt's snapshot stays fresh while its conversations resume further on.
+        let passed = lease.points.range(..lease.computed).map(|point| path[point / PAGE_TOKENS]);
+        passed.chain([lease.tip]).for_each(|node| self.snapshots.touch(node, Rank::Wanted));
+        lease
+    }
+
+    /// Shortens a chunk that would end at `end`, short of `goal` or not, so that it leaves the
+    /// recurrent state where a snapshot can be taken. Windows can be saved at any point of a chunk.
+    pub fn chunk_end(&self, lease: &Lease, end: usize, goal: usize) -> usize {
+        if !(self.shares_prefixes && self.layout.recurrent) {
+            return end;
+        }
+        let aligned = end / PAGE_TOKENS * PAGE_TOKENS;
+        let end = if end < goal && aligned > lease.computed { aligned } else { end };
+        lease.points.range(lease.computed + 1..).next().map_or(end, |&point| point.min(end))
+    }
+
+    /// Adds the lease's new full pages to the trie, with snapshots where they are due.
+    pub(super) fn extend_trie(&mut self, lease: &mut Lease, content: &Prompt) {
+        let pages = lease.computed.min(content.tokens.len()) / PAGE_TOKENS;
+        let interval = |pages: usize| pages * PAGE_TOKENS / SNAPSHOT_INTERVAL;
+        let periodic = interval(pages) > interval(lease.published);
+        while lease.published < pages {
+            self.publish_page(lease, content);
+            let cut = lease.published * PAGE_TOKENS;
+            let latest = lease.published == pages;
+            let lasting = lease.points.contains(&cut) || (latest && periodic);
+            if (lasting || latest) && self.save_snapshot(lease) {
+                self.supersede_trailing(lease, (!lasting).then_some(lease.tip));
+            }
+        }
+    }
+
+    pub(super) fn evict_leaf(&mut self) -> bool {
+        let Some((node, pages)) = self.trie.evict() else { return false };
+        for (pool, page) in whole_pools(&self.layout.pools).zip(pages) {
+            self.pools[pool].release(page.0, Holder::Keeper);
+        }
+        self.drop_snapshot(node);
+        true
+    }
+
+    pub(super) fn drop_snapshot(&mut self, node: NodeId) -> bool {
+        let Some(snapshot) = self.snapshots.remove(node) else { return false };
+        self.count_keeper(&snapshot, Ledger::release);
+        true
+    }
+
+    fn lease_at(&mut self, path: &[NodeId]) -> Lease {
+        let (published, tip) = (path.len() - 1, path[path.len() - 1]);
+        let mut tables: Vec<Table> = self.pools.iter().map(|_| Table::default()).collect();
+        for (index, pool) in whole_pools(&self.layout.pools).enumerate() {
+            tables[pool].pages.extend(path[1..].iter().map(|&node| self.trie.pages(node)[index]));
+        }
+        let snapshot = self.snapshots.get(tip);
+        let windows = snapshot.iter().flat_map(|snapshot| &snapshot.windows);
+        for ((table, usage), window) in tables.iter_mut().zip(&self.layout.pools).zip(windows) {
+            if usage.is_window() {
+                table.released = published - window.len();
+                table.pages.resize(table.released, PageId::default());
+                table.pages.extend(window);
+            }
+        }
+        for (ledger, table) in self.pools.iter_mut().zip(&tables) {
+            table.held().iter().for_each(|page| ledger.hold(page.0, Holder::User));
+        }
+        let state = snapshot.and_then(|snapshot| snapshot.state);
+        if let Some(state) = state {
+            self.slots.hold(state.slot.0, Holder::User);
+        }
+        self.trie.pin(tip);
+        let computed = published * PAGE_TOKENS;
+        Lease { computed, tables, tip, published, state, ..Lease::default() }
+    }
+
+    /// If the trie has the page already, the lease takes that copy, so none is held twice.
+    fn publish_page(&mut self, lease: &mut Lease, content: &Prompt) {
+        let (page, pools) = (lease.published, whole_pools(&self.layout.pools));
+        let key = content.page_key(page);
+        let node = self.trie.child(lease.tip, &key).unwrap_or_else(|| {
+            let keep = |pool: usize| {
+                let own = lease.tables[pool].pages[page];
+                self.pools[pool].hold(own.0, Holder::Keeper);
+                own
+            };
+            self.trie.insert(lease.tip, key, pools.clone().map(keep).collect())
+        });
+        for (pool, &shared) in pools.zip(self.trie.pages(node)) {
+            let own = std::mem::replace(&mut lease.tables[pool].pages[page], shared);
+            self.pools[pool].hold(shared.0, Holder::User);
+            self.pools[pool].release(own.0, Holder::User);
+        }
+        self.trie.pin(node);
+        self.trie.unpin(lease.tip);
+        (lease.tip, lease.published) = (node, page + 1);
+    }
+
+    /// Saves the lease's state at its tip, and says whether that made a new snapshot. Nothing is
+    /// copied: the next step finds the slot claimed, and writes to another.
+    fn save_snapshot(&mut self, lease: &Lease) -> bool {
+        let cut = lease.published * PAGE_TOKENS;
+        if !self.layout.needs_snapshots() || self.snapshots.get(lease.tip).is_some() {
+            self.snapshots.touch(lease.tip, Rank::Wanted);
+            return false;
+        }
+        let mut state = lease.state;
+        if let Some(Resume { replay, .. }) = &mut state {
+            // A state cannot be rewound, but it can replay fewer of its tentative rows.
+            let Some(fewer) = replay.checked_sub(lease.computed - cut) else { return false };
+            *replay = fewer;
+        }
+        let window = |(usage, table): (&PoolUse, &Table)| match usage {
+            PoolUse::Window(_) => table.pages[usage.first_page(cut)..lease.published].to_vec(),
+            _ => Vec::new(),
+        };
+        let windows = self.layout.pools.iter().zip(&lease.tables).map(window).collect();
+        let snapshot = Snapshot { state, windows };
+        self.count_keeper(&snapshot, Ledger::hold);
+        self.snapshots.insert(lease.tip, snapshot, Rank::Wanted);
+        if self.snapshots.len() > self.most_snapshots
+            && let Some(oldest) = self.snapshots.oldest(|_| true)
+        {
+            self.drop_snapshot(oldest);
+        }
+        true
+    }
+
+    fn supersede_trailing(&mut self, lease: &mut Lease, newest: Option<NodeId>) {
+        let [previous, oldest] = lease.trailing;
+        if let Some(node) = oldest.filter(|&n| self.snapshots.rank(n) == Some(Rank::Superseded)) {
+            self.drop_snapshot(node);
+        }
+        if let Some(node) = previous {
+            self.snapshots.touch(node, Rank::Superseded);
+        }
+        lease.trailing = [newest, previous];
+    }
+
+    fn count_keeper(&mut self, snapshot: &Snapshot, count: fn(&mut Ledger, u32, Holder)) {
+        for (ledger, window) in self.pools.iter_mut().zip(&snapshot.windows) {
+            window.iter().for_each(|page| count(ledger, page.0, Holder::Keeper));
+        }
+        if let Some(state) = snapshot.state {
+            count(&mut self.slots, state.slot.0, Holder::Keeper);
+        }
+    }
+}
+
+/// The pools whose pages the trie's nodes hold, in the order in which they hold them.
+fn whole_pools(pools: &[PoolUse]) -> impl Iterator<Item = usize> + Clone {
+    (0..pools.len()).filter(|&pool| pools[pool] == PoolUse::Whole)
+}

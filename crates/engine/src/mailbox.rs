@@ -1,0 +1,119 @@
+//! All that the engine's thread shares with others, behind one briefly held lock.
+
+use crate::options::QUEUE_TOKENS;
+use crate::{Refusal, Request, RequestId, Sink, Stats, Stopped};
+use kiln_program::OpProfile;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+
+pub(crate) enum Command {
+    Submit(RequestId, Box<Request>, Sink),
+    Cancel(RequestId),
+    StartProfile,
+    FinishProfile(mpsc::Sender<Vec<OpProfile>>),
+    Shutdown,
+}
+
+pub(crate) struct Mailbox {
+    state: Mutex<State>,
+    arrival: Condvar,
+    /// The most requests that may run or wait.
+    places: usize,
+}
+
+#[derive(Default)]
+struct State {
+    commands: Vec<Command>,
+    /// The requests among `commands`, and those that wait in the scheduler.
+    unread: Queue,
+    waiting: Queue,
+    stats: Stats,
+    next_id: u64,
+    stopped: Option<Stopped>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Queue {
+    requests: usize,
+    tokens: usize,
+}
+
+impl Queue {
+    fn plus(self, other: Self) -> Self {
+        Self { requests: self.requests + other.requests, tokens: self.tokens + other.tokens }
+    }
+}
+
+impl Mailbox {
+    pub fn new(places: usize) -> Self {
+        Self { state: Mutex::default(), arrival: Condvar::new(), places }
+    }
+
+    pub fn submit(&self, requests: Vec<(Request, Sink)>) -> Result<Vec<RequestId>, Refusal> {
+        let tokens = requests.iter().map(|(request, _)| request.prompt.tokens.len()).sum();
+        let new = Queue { requests: requests.len(), tokens };
+        let mut state = self.lock();
+        state.stopped.clone().map_or(Ok(()), Err)?;
+        let (queued, running) = (state.waiting.plus(state.unread), state.stats.running);
+        let then = queued.plus(new);
+        let full = running + then.requests > self.places || then.tokens > QUEUE_TOKENS;
+        if full && running + queued.requests > 0 {
+            return Err(Refusal::QueueFull { waiting: queued.requests });
+        }
+        let ids: Vec<_> = (state.next_id..).take(new.requests).map(RequestId).collect();
+        state.next_id += new.requests as u64;
+        state.unread = state.unread.plus(new);
+        for (&id, (request, sink)) in ids.iter().zip(requests) {
+            state.commands.push(Command::Submit(id, Box::new(request), sink));
+        }
+        self.arrival.notify_one();
+        Ok(ids)
+    }
+
+    /// A stopped engine drops the command.
+    pub fn send(&self, command: Command) {
+        let mut state = self.lock();
+        if state.stopped.is_none() {
+            state.commands.push(command);
+            self.arrival.notify_one();
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let state = self.lock();
+        Stats { waiting: state.waiting.plus(state.unread).requests, ..state.stats }
+    }
+
+    pub fn health(&self) -> Result<(), Stopped> {
+        self.lock().stopped.clone().map_or(Ok(()), Err)
+    }
+
+    /// Blocks until there is a command.
+    pub fn wait(&self) {
+        drop(self.arrival.wait_while(self.lock(), |state| state.commands.is_empty()));
+    }
+
+    pub fn take(&self) -> Vec<Command> {
+        let mut state = self.lock();
+        let unread = std::mem::take(&mut state.unread);
+        state.waiting = state.waiting.plus(unread);
+        std::mem::take(&mut state.commands)
+    }
+
+    pub fn report(&self, stats: Stats, waiting_tokens: usize) {
+        let mut state = self.lock();
+        state.stats = stats;
+        state.waiting = Queue { requests: stats.waiting, tokens: waiting_tokens };
+    }
+
+    /// Refuses everything from now on, and returns the commands that were never read.
+    pub fn close(&self, cause: Stopped) -> Vec<Command> {
+        let mut state = self.lock();
+        state.stopped = Some(cause);
+        (state.unread, state.waiting, state.stats.running) = Default::default();
+        std::mem::take(&mut state.commands)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,23 @@
+//! How an engine shares itself among requests.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// Whether requests reuse each other's pages and snapshots.
+    pub prefix_cache: bool,
+    /// How many requests may wait, beyond those that can run at once.
+    pub queue_limit: usize,
+    /// The most prompt rows in a step, within [`kiln_program::Limits::step_rows`]. Only a two-way
+    /// span takes more.
+    pub prefill_rows: usize,
+    /// The same while other requests decode, whose tokens wait for the whole step.
+    pub shared_prefill_rows: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { prefix_cache: true, queue_limit: 256, prefill_rows: 512, shared_prefill_rows: 128 }
+    }
+}
+
+/// The most prompt tokens that may wait in the queue, which bounds its memory.
+pub(crate) const QUEUE_TOKENS: usize = 1 << 22;

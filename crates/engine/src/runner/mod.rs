@@ -1,0 +1,147 @@
+//! The loop on the engine's thread, which owns the scheduler and the backend.
+
+mod encode;
+mod flight;
+mod requests;
+
+use crate::guard::guarded;
+use crate::mailbox::{Command, Mailbox};
+use crate::scheduler::Scheduler;
+use crate::speculation::Speculation;
+use crate::{Drafter, Options, Stopped};
+use flight::Flight;
+use kiln_program::{Backend, Capacity, Limits, Network, ProgramId, Result, Step};
+use requests::Requests;
+use std::sync::Arc;
+
+pub(crate) struct Runner {
+    backend: Box<dyn Backend>,
+    network: Network,
+    mailbox: Arc<Mailbox>,
+    requests: Requests,
+    /// Kept from one round to the next for its allocations.
+    step: Step,
+    flight: Option<Flight>,
+}
+
+impl Runner {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        network: &Network,
+        limits: Limits,
+        capacity: &Capacity,
+        options: Options,
+        drafter: Option<Box<dyn Drafter>>,
+        mailbox: Arc<Mailbox>,
+    ) -> Self {
+        let vocabulary = network.vocabulary();
+        let speculation = drafter.map(|d| Speculation::new(d, backend.runs_ahead(), vocabulary));
+        let scheduler = Scheduler::new(network, limits, capacity, options);
+        let mut requests = Requests::new(scheduler, speculation, vocabulary, limits.context);
+        requests.deliver(&mailbox);
+        let (network, step) = (network.clone(), Step::default());
+        Self { backend, network, mailbox, requests, step, flight: None }
+    }
+
+    /// Serves until it is shut down or broken, and then fails whatever is unfinished.
+    pub fn run(mut self) {
+        let cause = match guarded(|| self.serve()) {
+            Ok(Ok(())) => Stopped::Shutdown,
+            Ok(Err(error)) => Stopped::Device(error.to_string()),
+            Err(message) => Stopped::Panic(message),
+        };
+        if cause != Stopped::Shutdown {
+            tracing::error!("{cause}");
+        }
+        let unread = self.mailbox.close(cause.clone()).into_iter().filter_map(|c| match c {
+            Command::Submit(id, _, sink) => Some((id, sink)),
+            _ => None,
+        });
+        self.requests.abandon(unread, &cause);
+    }
+
+    fn serve(&mut self) -> Result<()> {
+        loop {
+            let mut shutdown = false;
+            // Requests come first, so that all of them hear of it if a later command fails.
+            let (mut start_profile, mut profiles) = (false, Vec::new());
+            for command in self.mailbox.take() {
+                match command {
+                    Command::Submit(id, request, sink) => self.requests.add(id, *request, sink),
+                    Command::Cancel(id) => self.requests.cancel(id),
+                    Command::StartProfile => start_profile = true,
+                    Command::FinishProfile(sender) => profiles.push(sender),
+                    Command::Shutdown => shutdown = true,
+                }
+            }
+            if shutdown || start_profile || !profiles.is_empty() {
+                self.settle()?;
+            }
+            if shutdown {
+                return Ok(());
+            }
+            if start_profile {
+                self.backend.start_profile();
+            }
+            for sender in profiles {
+                // The caller may have given up.
+                sender.send(self.backend.finish_profile()).ok();
+            }
+            self.round()?;
+            if self.requests.replies.is_empty() && self.flight.is_none() {
+                self.backend.rest();
+                self.mailbox.wait();
+            }
+        }
+    }
+
+    /// Submits one step. While it runs, the one before is settled and its own picks are prepared.
+    fn round(&mut self) -> Result<()> {
+        let follows = self.flight.as_ref().is_some_and(Flight::can_be_followed);
+        if !follows || self.requests.would_draft() {
+            self.settle()?;
+        }
+        self.prepare()?;
+        if self.flight.is_none() {
+            self.requests.draft(&mut *self.backend)?;
+        }
+        let spans = self.requests.scheduler.plan(&mut self.step);
+        self.requests.deliver(&self.mailbox);
+        if spans.is_empty() {
+            return self.settle();
+        }
+        self.backend.forward(ProgramId::DECODER, &self.step)?;
+        self.requests.totals.steps += 1;
+        self.settle()?;
+        let (picks, flight) = self.requests.picks(spans);
+        self.backend.pick(&picks)?;
+        self.report_kept(flight.spans())?;
+        self.flight = Some(flight);
+        if self.backend.runs_ahead() { Ok(()) } else { self.settle() }
+    }
+
+    /// Admits requests, and runs the encoders that the next step needs.
+    fn prepare(&mut self) -> Result<()> {
+        let prepared = self.requests.scheduler.prepare();
+        let mut started = prepared.admitted;
+        started.retain(|&(id, cached_tokens)| self.requests.start(id, cached_tokens));
+        for encoding in prepared.encodings {
+            // Encoders are slow, so nothing that is ready waits for them.
+            self.settle()?;
+            self.requests.deliver(&self.mailbox);
+            if self.requests.replies.contains_key(&encoding.request) {
+                self.encode(&encoding, started.iter().any(|&(id, _)| id == encoding.request))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the step in flight, if there is one, and hands out its tokens.
+    fn settle(&mut self) -> Result<()> {
+        if let Some(flight) = self.flight.take() {
+            self.requests.settle(&flight, self.backend.wait()?);
+            self.requests.deliver(&self.mailbox);
+        }
+        Ok(())
+    }
+}

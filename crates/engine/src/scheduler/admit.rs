@@ -1,0 +1,133 @@
+//! Before a step: which waiting tasks start, and what the encoders must supply.
+
+use super::{Running, Scheduler, Task};
+use crate::cache::{Encoded, Lease};
+use crate::{EncoderJob, RequestId};
+use kiln_program::PAGE_TOKENS;
+use std::sync::Arc;
+
+/// How far down the queue to look for shared prefixes, and past tasks that wait for one.
+const LOOKAHEAD: usize = 32;
+
+/// A snapshot point this near the end of a prompt serves a repeat of it well enough.
+const NEAR_THE_END: usize = 2 * PAGE_TOKENS;
+
+#[derive(Default)]
+pub(crate) struct Prepared {
+    /// The admitted tasks, with how many of their tokens were cached.
+    pub admitted: Vec<(RequestId, usize)>,
+    /// Each must be filled, or its task removed, before the step is planned.
+    pub encodings: Vec<Encoding>,
+}
+
+/// An encoder output that a task now holds. Another task may have filled it already.
+pub(crate) struct Encoding {
+    pub request: RequestId,
+    pub target: Target,
+    pub encoded: Arc<Encoded>,
+    pub jobs: Vec<EncoderJob>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    MediaStore,
+    Source { keep: bool },
+}
+
+impl Scheduler {
+    pub fn prepare(&mut self) -> Prepared {
+        for Running { task, lease, media, .. } in &mut self.running {
+            self.cache.publish(lease, &task.content);
+            media.retain(|(index, _)| task.content.media[*index].tokens.end > lease.computed());
+        }
+        let mut prepared = Prepared::default();
+        self.admit(&mut prepared);
+        self.hold_media(&mut prepared.encodings);
+        prepared
+    }
+
+    /// Starts tasks in order of arrival, while each running one has room for its known tokens.
+    fn admit(&mut self, prepared: &mut Prepared) {
+        let seats = self.limits.sequences.min(self.limits.output_rows).min(self.limits.step_rows);
+        let mut index = 0;
+        while index < self.waiting.len().min(LOOKAHEAD) && self.running.len() < seats {
+            let task = &self.waiting[index];
+            let lease = self.cache.attach(&task.content, task.most_cached());
+            let follows = self.cache.shares_prefixes() && follow(task, &lease, &mut self.running);
+            let fits = !follows && self.has_room(task, &lease);
+            let source = task.content.source.as_ref().filter(|_| fits);
+            let source = source.map(|source| self.cache.sources.acquire(source.hash, 1));
+            if !fits || matches!(source, Some(None)) {
+                self.cache.release(lease, &task.content);
+                if !follows {
+                    return;
+                }
+                index += 1;
+            } else if let Some(task) = self.waiting.remove(index) {
+                self.start(Running::new(task, lease, source.flatten()), prepared);
+            }
+        }
+    }
+
+    fn has_room(&self, task: &Task, lease: &Lease) -> bool {
+        let others = self.running.iter().map(|running| (&running.lease, &running.task));
+        // A page to grow into keeps the newcomer from being preempted at once.
+        let tokens = |task: &Task| task.tokens().len() + task.tokens_left().min(PAGE_TOKENS);
+        let leases = others.chain([(lease, task)]).map(|(lease, task)| (lease, tokens(task)));
+        let rows = self.options.prefill_rows.min(self.limits.step_rows);
+        self.running.is_empty() || self.cache.has_room(leases, rows)
+    }
+
+    fn start(&mut self, mut running: Running, prepared: &mut Prepared) {
+        let Running { task, lease, source, .. } = &mut running;
+        let (request, content, end) = (task.id, &task.content, task.prompt_length());
+        if !content.snapshot_points.iter().any(|point| point + NEAR_THE_END >= end) {
+            lease.mark(content, end - 1);
+        }
+        for other in self.waiting.iter().take(LOOKAHEAD) {
+            lease.mark(content, shared_boundary(other, task));
+        }
+        if let (Some(encoded), Some(source)) = (source.clone(), &content.source) {
+            let (target, jobs) = (Target::Source { keep: source.keep }, vec![source.job.clone()]);
+            prepared.encodings.push(Encoding { request, target, encoded, jobs });
+        }
+        prepared.admitted.push((request, lease.computed()));
+        let place = self.running.partition_point(|other| other.task.id < request);
+        self.running.insert(place, running);
+    }
+
+    /// Finds rows of the media store for the spans that the next step may reach. It stops at the
+    /// first that does not fit, so that small spans cannot starve a large one.
+    fn hold_media(&mut self, encodings: &mut Vec<Encoding>) {
+        for running in &mut self.running {
+            let reach = running.lease.computed() + self.limits.step_rows;
+            let spans = running.task.content.media.iter().enumerate().skip(running.next_span());
+            for (index, span) in spans.take_while(|(_, span)| span.tokens.start < reach) {
+                let Some(encoded) = self.cache.media.acquire(span.hash, span.tokens.len()) else {
+                    return;
+                };
+                running.media.push_back((index, encoded.clone()));
+                let (request, jobs) = (running.task.id, span.jobs.clone());
+                encodings.push(Encoding { request, target: Target::MediaStore, encoded, jobs });
+            }
+        }
+    }
+}
+
+/// Whether a running task is about to compute more of this one's prompt than the cache has. If
+/// so, that task is asked for a snapshot where they part.
+fn follow(task: &Task, lease: &Lease, running: &mut [Running]) -> bool {
+    running.iter_mut().filter(|leader| leader.is_prefilling()).any(|leader| {
+        let shared = shared_boundary(task, &leader.task);
+        let ahead = shared > lease.computed().max(leader.lease.computed());
+        if ahead {
+            leader.lease.mark(&leader.task.content, shared);
+        }
+        ahead
+    })
+}
+
+/// The most tokens that `task` could take over from `leader`.
+fn shared_boundary(task: &Task, leader: &Task) -> usize {
+    task.content.boundary(task.content.shared_tokens(&leader.content).min(task.most_cached()))
+}

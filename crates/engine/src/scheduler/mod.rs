@@ -1,0 +1,113 @@
+//! Decides what each step computes. A pure state machine, with no tensor, I/O or clock.
+//!
+//! There are no phases: each task has known tokens and computed tokens, and a step closes those
+//! gaps within a budget. A round is [`Scheduler::prepare`], the encodings that it asks for, then
+//! [`Scheduler::plan`]. At most one earlier step may be unsettled then, and none with a draft.
+
+mod admit;
+mod budget;
+mod plan;
+mod task;
+
+pub(crate) use admit::{Encoding, Target};
+pub(crate) use plan::Span;
+pub(crate) use task::{Observe, Task};
+
+use crate::cache::{Cache, Layout};
+use crate::{Options, RequestId};
+use kiln_program::{Capacity, Limits, Network, TokenId};
+use std::collections::VecDeque;
+use task::Running;
+
+pub(crate) struct Scheduler {
+    limits: Limits,
+    options: Options,
+    cache: Cache,
+    /// Both are in order of arrival.
+    waiting: VecDeque<Task>,
+    running: Vec<Running>,
+    preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(network: &Network, limits: Limits, capacity: &Capacity, options: Options) -> Self {
+        let cache = Cache::new(Layout::new(network, &limits), capacity, options.prefix_cache);
+        let (waiting, running) = (VecDeque::new(), Vec::new());
+        Self { limits, options, cache, waiting, running, preemptions: 0 }
+    }
+
+    pub fn add(&mut self, task: Task) {
+        let place = self.waiting.partition_point(|other| other.id < task.id);
+        self.waiting.insert(place, task);
+    }
+
+    /// Ends a task, even one that a submitted step includes. What it computed stays cached.
+    pub fn remove(&mut self, id: RequestId) {
+        if let Some(index) = self.running_index(id) {
+            self.running.remove(index).release(&mut self.cache);
+        } else if let Some(index) = self.waiting_index(id) {
+            self.waiting.remove(index);
+        }
+    }
+
+    pub fn task(&self, id: RequestId) -> Option<&Task> {
+        let running = self.running_index(id).map(|index| &self.running[index].task);
+        running.or_else(|| self.waiting_index(id).map(|index| &self.waiting[index]))
+    }
+
+    /// Gives a task the token that a step picked for it.
+    pub fn push(&mut self, id: RequestId, token: TokenId) {
+        let task = match (self.running_index(id), self.waiting_index(id)) {
+            (Some(index), _) => &mut self.running[index].task,
+            (_, Some(index)) => &mut self.waiting[index],
+            _ => return,
+        };
+        task.content.tokens.push(token);
+        task.awaited -= 1;
+    }
+
+    /// Says that the token just pushed was the drafted one, so that its row counts.
+    pub fn accept_drafted(&mut self, id: RequestId) {
+        if let Some(index) = self.running_index(id) {
+            let running = &mut self.running[index];
+            running.lease.accept(1);
+            running.task.awaited += 1;
+        }
+    }
+
+    /// The tasks whose next step is one row, which a draft could follow.
+    pub fn decoding(&self) -> impl Iterator<Item = &Task> {
+        self.running.iter().filter(|running| running.is_decoding()).map(|running| &running.task)
+    }
+
+    /// Offers a draft for the next step, which checks as much of it as there is room for.
+    pub fn propose(&mut self, id: RequestId, draft: Vec<TokenId>) {
+        if let Some(index) = self.running_index(id) {
+            self.running[index].draft = draft;
+        }
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &Task> {
+        self.waiting.iter()
+    }
+
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
+    }
+
+    fn running_index(&self, id: RequestId) -> Option<usize> {
+        self.running.binary_search_by_key(&id, |running| running.task.id).ok()
+    }
+
+    fn waiting_index(&self, id: RequestId) -> Option<usize> {
+        self.waiting.binary_search_by_key(&id, |task| task.id).ok()
+    }
+}

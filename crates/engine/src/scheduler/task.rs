@@ -1,0 +1,156 @@
+//! One request, as the scheduler sees it.
+
+use crate::cache::{Cache, Encoded, Lease};
+use crate::{Prompt, RequestId};
+use kiln_program::{NO_ROW, Step, Token, TokenId};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// What the caller wants to know of each row of the prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Observe {
+    Nothing,
+    KeptValues,
+    Logits,
+}
+
+pub(crate) struct Task {
+    pub id: RequestId,
+    /// The prompt, whose tokens grow with the reply.
+    pub(super) content: Prompt,
+    prompt_length: usize,
+    /// The length at which the reply ends.
+    full_length: usize,
+    observe: Observe,
+    /// The rows of the prompt that need not run again for the caller's sake.
+    pub(super) observed: usize,
+    /// Tokens that submitted steps will pick, and the index of the newest among its step's picks.
+    pub(super) awaited: usize,
+    pub(super) pick: u32,
+}
+
+impl Task {
+    pub fn new(id: RequestId, content: Prompt, max_tokens: usize, observe: Observe) -> Self {
+        let prompt_length = content.tokens.len();
+        Self {
+            id,
+            content,
+            prompt_length,
+            full_length: prompt_length + max_tokens,
+            observe,
+            observed: if observe == Observe::Nothing { prompt_length } else { 0 },
+            awaited: 0,
+            pick: 0,
+        }
+    }
+
+    /// The prompt, and the reply so far.
+    pub fn tokens(&self) -> &[TokenId] {
+        &self.content.tokens
+    }
+
+    pub fn prompt_length(&self) -> usize {
+        self.prompt_length
+    }
+
+    /// How many more tokens the reply may have.
+    pub fn tokens_left(&self) -> usize {
+        self.full_length - self.tokens().len()
+    }
+
+    /// How many tokens can be computed now. The last one of a reply never is.
+    pub(super) fn goal(&self) -> usize {
+        (self.tokens().len() + self.awaited).min(self.full_length - 1).max(self.prompt_length)
+    }
+
+    /// Whether a span that ends there picks the next token.
+    pub(super) fn generates_at(&self, end: usize) -> bool {
+        end == self.tokens().len() + self.awaited && end < self.full_length
+    }
+
+    /// The most tokens that may come from the prefix cache.
+    pub(super) fn most_cached(&self) -> usize {
+        if self.observed < self.prompt_length { self.observed } else { self.tokens().len() - 1 }
+    }
+
+    /// The tokens of a span that the caller has yet to hear of.
+    pub(super) fn unobserved(&self, span: &Range<usize>) -> Range<usize> {
+        let start = self.observed.clamp(span.start, span.end);
+        start..self.prompt_length.clamp(start, span.end)
+    }
+
+    /// Those of them whose logits score the next token of the prompt.
+    pub(super) fn unscored(&self, span: &Range<usize>) -> Range<usize> {
+        let Range { start, end } = self.unobserved(span);
+        let end = if self.observe == Observe::Logits { end } else { start };
+        start..(self.prompt_length - 1).clamp(start, end)
+    }
+
+    fn position(&self, token: usize) -> [u32; 3] {
+        let Some(positions) = &self.content.positions else { return [token as u32; 3] };
+        let generated = || [positions.next + (token - self.prompt_length) as u32; 3];
+        positions.prompt.get(token).copied().unwrap_or_else(generated)
+    }
+}
+
+/// A task that has been admitted.
+pub(super) struct Running {
+    pub task: Task,
+    pub lease: Lease,
+    pub source: Option<Arc<Encoded>>,
+    /// The next media spans, by index, whose rows are in the media store.
+    pub media: VecDeque<(usize, Arc<Encoded>)>,
+    /// Guesses at the tokens after the last known one, for the next step to check.
+    pub draft: Vec<TokenId>,
+    /// Its rows in the step being planned, beside the draft.
+    pub rows: usize,
+}
+
+impl Running {
+    pub fn new(task: Task, lease: Lease, source: Option<Arc<Encoded>>) -> Self {
+        Self { task, lease, source, media: VecDeque::new(), draft: Vec::new(), rows: 0 }
+    }
+
+    /// The tokens that it could compute now.
+    pub fn gap(&self) -> usize {
+        self.task.goal().saturating_sub(self.lease.computed())
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.gap() == 1 && self.lease.computed() >= self.task.prompt_length
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        self.gap() > 0 && !self.is_decoding()
+    }
+
+    /// The first media span that lies ahead and is not in the store.
+    pub fn next_span(&self) -> usize {
+        let first = self.task.content.spans_in(self.lease.computed()..usize::MAX).start;
+        self.media.back().map_or(first, |(index, _)| index + 1)
+    }
+
+    pub fn release(self, cache: &mut Cache) -> Task {
+        cache.release(self.lease, &self.task.content);
+        self.task
+    }
+
+    /// Appends those tokens, and then the draft, to the step's rows.
+    pub fn write_rows(&self, tokens: Range<usize>, step: &mut Step) {
+        let Self { task, draft, .. } = self;
+        let first_row = step.tokens.len();
+        let token = |index| task.tokens().get(index).copied();
+        let own =
+            tokens.clone().map(|index| token(index).map_or(Token::Picked(task.pick), Token::Known));
+        step.tokens.extend(own.chain(draft.iter().copied().map(Token::Known)));
+        step.positions.extend((tokens.start..tokens.end + draft.len()).map(|t| task.position(t)));
+        for (index, encoded) in &self.media {
+            let span = &task.content.media[*index].tokens;
+            for token in span.start.max(tokens.start)..span.end.min(tokens.end) {
+                step.media_rows.resize(first_row + token - tokens.start, NO_ROW);
+                step.media_rows.push(encoded.places[token - span.start]);
+            }
+        }
+    }
+}
