@@ -1,0 +1,171 @@
+"""The commands, as a user runs them."""
+
+import json
+import math
+import os
+import pty
+import pydoc_data.topics
+import select
+import shutil
+import socket
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+from harness import KILN, PATIENCE_SECONDS, ROOT, SMOL
+from tiny_models import write_hybrid
+
+GREEDY = ["--device", "cpu", "--temperature", "0"]
+QUESTION = "What is the capital of France?"
+# What transformers answers.
+ANSWER = "The capital of France is Paris."
+
+
+def run(*command, **options):
+    command = [str(word) for word in command]
+    return subprocess.run(command, capture_output=True, text=True, input="", **options)
+
+
+def kiln(*arguments):
+    result = run(KILN, *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def failure(*arguments):
+    """The one message of a command that must fail."""
+    result = run(KILN, *arguments)
+    assert result.returncode in (1, 2) and result.stdout == "", result
+    assert result.stderr.count("error:") == 1 and "panicked" not in result.stderr, result.stderr
+    return result.stderr
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    return write_hybrid(tmp_path / "tiny")
+
+
+def test_run_prints_only_the_answer():
+    assert kiln("run", SMOL, QUESTION, *GREEDY) == ANSWER + "\n"
+    assert SMOL in kiln("list")
+
+
+def test_run_reads_a_pipe_with_no_network():
+    command, offline = [KILN, "run", SMOL, *GREEDY], os.environ | {"HF_HUB_OFFLINE": "1"}
+    kiln("pull", SMOL)
+    answer = subprocess.check_output(command, input=QUESTION + "\n", text=True, env=offline)
+    assert answer == ANSWER + "\n"
+
+
+def test_the_terminal_chat_remembers_and_can_be_stopped():
+    child, terminal = pty.fork()
+    if child == 0:
+        os.execve(KILN, [KILN, "run", SMOL, *GREEDY], os.environ | {"TERM": "xterm"})
+
+    def read_until(*texts):
+        seen = ""
+        for text in texts:
+            start = len(seen)
+            while text not in seen[start:]:
+                assert select.select([terminal], [], [], PATIENCE_SECONDS)[0], seen
+                seen += os.read(terminal, 1).decode(errors="replace")
+        return seen
+
+    read_until("> ")
+    os.write(terminal, f"{QUESTION}\r".encode())
+    assert "(0 cached)" in read_until(ANSWER, "tokens/s", "> ")
+    os.write(terminal, b"Write a very long story about it.\r")
+    read_until("\n", " the ")
+    os.write(terminal, b"\x03")
+    assert "(0 cached)" not in read_until("stopped", "> ")
+    os.write(terminal, b"\x1b[A")
+    read_until("long story")
+    os.write(terminal, b"\x15\x04")
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.fixture(scope="module")
+def perplexity(tmp_path_factory):
+    prose = tmp_path_factory.mktemp("prose") / "prose.txt"
+    topics = pydoc_data.topics.topics
+    prose.write_text("\n".join(topics[name] for name in sorted(topics))[:18000])
+
+    def measure(kv_cache):
+        flags = ["--device", "cpu", "--kv-cache", kv_cache, "--json"]
+        return json.loads(kiln("perplexity", SMOL, prose, *flags))
+
+    return measure("f16"), measure
+
+
+@pytest.mark.parametrize(
+    ("kv_cache", "rise", "shrink"),
+    [("k8v4", 0.01, 2.4), ("k8v3", 0.03, 2.56), ("k4v3", 0.09, 3.76)],
+)
+def test_a_compressed_cache_costs_little_perplexity(perplexity, kv_cache, rise, shrink):
+    plain, measure = perplexity
+    compressed = measure(kv_cache)
+    assert compressed["tokens"] == plain["tokens"] >= 4000
+    assert plain["perplexity"] != compressed["perplexity"] <= plain["perplexity"] * (1 + rise)
+    assert plain["kv_bytes_per_token"] == 30 * 2 * 3 * 64 * 2
+    assert compressed["kv_bytes_per_token"] * shrink <= plain["kv_bytes_per_token"]
+
+
+def test_bench_runs_a_bare_shape(tiny):
+    flags = ["--device", "cpu", "--prefill", "0", "--decode", "4", "--streams", "3", "--profile"]
+    report = json.loads(kiln("bench", tiny / "config.json", *flags, "--json"))
+    assert report["weights"] == "random" and report["prefill_tokens_per_second"] is None
+    assert 0 < report["decode_tokens_per_second"] < math.inf
+    assert sum(kernel["calls"] for kernel in report["decode_profile"]) > 0
+
+
+def test_quantize_writes_a_model_and_overwrites_none(tiny, tmp_path):
+    out = tmp_path / "quantized"
+    kiln("quantize", tiny, out, "--bits", "8", "--group-size", "32")
+    assert json.loads((out / "config.json").read_text())["quantization"]["bits"] == 8
+    kiln("run", out, "hello", "--max-tokens", "2", *GREEDY)
+    assert "exists" in failure("quantize", tiny, out)
+
+
+def test_a_model_that_does_not_fit_is_refused_or_shortened():
+    assert "269 MB" in failure("run", SMOL, QUESTION, *GREEDY, "--max-memory", "200MB")
+    result = run(KILN, "run", SMOL, QUESTION, *GREEDY, "--max-memory", "450MB")
+    assert result.stdout == ANSWER + "\n" and "shortened from 8192" in result.stderr
+
+
+def test_bad_input_is_named(tiny, tmp_path):
+    assert "nowhere" in failure("run", tmp_path / "nowhere", "hello")
+    assert "empty" in failure("run", tiny)
+    assert "temperature" in failure("run", tiny, "hello", "--temperature", "-1")
+    assert "kNvM" in failure("run", tiny, "hello", "--kv-cache", "k3v3")
+    assert "vocabulary" in failure("run", SMOL, "hello", "--speculate", tiny)
+    assert "absent.txt" in failure("perplexity", tiny, tmp_path / "absent.txt")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert str(port) in failure("serve", tiny, "--port", port)
+    cut = Path(shutil.copytree(tiny, tmp_path / "cut"))
+    os.truncate(cut / "model.safetensors", (cut / "model.safetensors").stat().st_size - 9)
+    assert "model.safetensors" in failure("run", cut, "hello")
+
+
+def test_doctor_tests_the_kernels_and_writes_their_metal_source(tiny, tmp_path):
+    report = kiln("doctor", tiny, "--device", "gpu", "--metal-source", tmp_path / "metal")
+    assert "attention" in report
+    sources = [path.read_text() for path in (tmp_path / "metal").iterdir()]
+    assert sources and all("#include <metal_stdlib>" in source for source in sources)
+
+
+def test_the_release_archive_answers_outside_the_checkout(tmp_path):
+    packed = run(ROOT / "scripts/package.sh", tmp_path, env=os.environ | {"KILN_BIN": KILN})
+    assert packed.returncode == 0, packed.stderr
+    with tarfile.open(packed.stdout.strip()) as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    (binary,) = (tmp_path / "unpacked").glob("*/kiln")
+    assert run(binary, "run", SMOL, QUESTION, *GREEDY, cwd=tmp_path).stdout == ANSWER + "\n"
+    assert "--max-memory" in (binary.parent / "completions/_kiln").read_text()
+
+
+def test_the_chat_example_answers():
+    example = Path(KILN).parent / "examples/chat"
+    assert run(example, SMOL, QUESTION).stdout.startswith(ANSWER + "\n[EndOfTurn")
