@@ -5,6 +5,8 @@
 
 mod blocks;
 mod families;
+#[cfg(feature = "fixtures")]
+pub mod fixtures;
 mod source;
 
 use families::Family;

@@ -1,0 +1,1 @@
+"""Tiny checkpoints of every family, and what transformers and mlx-lm make of them."""

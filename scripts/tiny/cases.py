@@ -1,0 +1,295 @@
+"""A tiny config for each family and for each of its variants. The sizes depend on a seed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, Literal
+
+Config = dict[str, Any]
+VOCABULARY = 320
+
+
+@dataclass
+class Case:
+    architecture: str
+    config: Config
+    # "resaved" keeps the config that transformers writes today, as fine-tunes do.
+    # "fused" has one tensor for all experts, and "mxfp4" has gpt-oss's blocks.
+    layout: Literal["published", "resaved", "fused", "mxfp4"] = "published"
+    # What mlx-lm needs changed to compute the same model as transformers.
+    for_mlx: Config = field(default_factory=dict)
+
+
+CASES: dict[str, Callable[[Random], Case]] = {}
+
+
+def case(make: Callable[[Random], Case]) -> Callable[[Random], Case]:
+    CASES[make.__name__] = make
+    return make
+
+
+def draw(name: str, seed: int) -> Case:
+    return CASES[name](Random(f"{name} {seed}"))
+
+
+def decoder(r: Random, model_type: str, without: str = "", **fields: Any) -> Config:
+    """The fields of every decoder, none at its default. `without` lists those to leave out."""
+    config = {
+        "model_type": model_type,
+        "vocab_size": VOCABULARY,
+        "hidden_size": r.choice([64, 128]),
+        "intermediate_size": r.choice([128, 192]),
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": r.choice([1, 2]),
+        "head_dim": r.choice([32, 64]),
+        "rms_norm_eps": 1e-4,
+        "rope_theta": r.choice([700.0, 3000.0]),
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": r.choice([True, False]),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+    } | fields
+    return {key: value for key, value in config.items() if key not in without.split()}
+
+
+def window(r: Random) -> int:
+    return r.randint(17, 30)
+
+
+def yarn(**fields: Any) -> Config:
+    return {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128} | fields
+
+
+def wrapper(model_type: str, text: Config, vision: Config, **fields: Any) -> Config:
+    tied = text.get("tie_word_embeddings", True)
+    parts = {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied}
+    return {"model_type": model_type} | parts | fields
+
+
+@case
+def llama(r: Random) -> Case:
+    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = decoder(r, "llama", num_key_value_heads=2, rope_scaling=scaling)
+    return Case("LlamaForCausalLM", config | {"tie_word_embeddings": True})
+
+
+@case
+def llama_biased(r: Random) -> Case:
+    config = decoder(r, "llama", "head_dim num_key_value_heads", hidden_size=128)
+    config |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
+    config["rope_scaling"] = {"type": "linear", "factor": 4.0}
+    return Case("LlamaForCausalLM", config, "resaved")
+
+
+@case
+def mistral(r: Random) -> Case:
+    config = decoder(r, "mistral", sliding_window=window(r))
+    return Case("MistralForCausalLM", config, for_mlx={"sliding_window": None})
+
+
+@case
+def qwen2(r: Random) -> Case:
+    config = decoder(r, "qwen2", "head_dim", hidden_size=128, sliding_window=window(r))
+    return Case("Qwen2ForCausalLM", config | {"use_sliding_window": False})
+
+
+@case
+def qwen3(r: Random) -> Case:
+    return Case("Qwen3ForCausalLM", decoder(r, "qwen3", rope_scaling=yarn()))
+
+
+@case
+def qwen3_windowed(r: Random) -> Case:
+    config = decoder(r, "qwen3", sliding_window=window(r), max_window_layers=1)
+    config["use_sliding_window"] = True
+    return Case("Qwen3ForCausalLM", config, for_mlx={"use_sliding_window": False})
+
+
+def qwen_experts(r: Random) -> Config:
+    counts = {"num_experts": r.choice([6, 8]), "num_experts_per_tok": r.choice([2, 3])}
+    return counts | {"moe_intermediate_size": 64}
+
+
+@case
+def qwen3_moe(r: Random) -> Case:
+    config = decoder(r, "qwen3_moe", **qwen_experts(r), num_hidden_layers=3)
+    config |= {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": [1]}
+    return Case("Qwen3MoeForCausalLM", config)
+
+
+def delta_net(r: Random) -> Config:
+    return {
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "head_dim": 64,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": r.choice([4, 6]),
+        "linear_key_head_dim": r.choice([32, 64]),
+        "linear_value_head_dim": r.choice([32, 64]),
+    }
+
+
+@case
+def qwen3_next(r: Random) -> Case:
+    config = decoder(r, "qwen3_next", **delta_net(r), **qwen_experts(r))
+    config |= {"partial_rotary_factor": 0.25, "shared_expert_intermediate_size": 128}
+    config |= {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+    return Case("Qwen3NextForCausalLM", config)
+
+
+def qwen3_5_decoder(r: Random, model_type: str, **fields: Any) -> Config:
+    config = decoder(r, model_type, **delta_net(r), **fields)
+    rope = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    rope |= {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    return config | {"rope_parameters": rope}
+
+
+@case
+def qwen3_5(r: Random) -> Case:
+    config = qwen3_5_decoder(r, "qwen3_5_text")
+    return Case("Qwen3_5ForCausalLM", config, "resaved")
+
+
+@case
+def qwen3_5_moe(r: Random) -> Case:
+    text = qwen3_5_decoder(r, "qwen3_5_moe_text", **qwen_experts(r))
+    text["shared_expert_intermediate_size"] = 128
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1}
+    vision |= {"patch_size": 4, "num_position_embeddings": 16}
+    vision["out_hidden_size"] = text["hidden_size"]
+    config = wrapper("qwen3_5_moe", text, vision)
+    return Case("Qwen3_5MoeForConditionalGeneration", config, "fused")
+
+
+@case
+def gemma3(r: Random) -> Case:
+    # mlx-lm rounds the root of the width to bfloat16, which leaves that of 64 exact.
+    config = decoder(r, "gemma3_text", "tie_word_embeddings", hidden_size=64, num_hidden_layers=3)
+    config |= {"sliding_window": window(r), "sliding_window_pattern": 2}
+    config |= {"rope_local_base_freq": 200.0, "query_pre_attn_scalar": 48}
+    config["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    return Case("Gemma3ForCausalLM", config)
+
+
+@case
+def gemma3_multimodal(r: Random) -> Case:
+    """As published, the text model's config leaves out all that has its default."""
+    text = {"model_type": "gemma3_text", "vocab_size": VOCABULARY, "hidden_size": 64}
+    text |= {"intermediate_size": 64, "num_hidden_layers": 6, "sliding_window": window(r)}
+    text |= {"head_dim": 32, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    vision = {"model_type": "siglip_vision_model", "hidden_size": 32, "intermediate_size": 32}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "vision_use_head": False}
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = wrapper("gemma3", text, vision, mm_tokens_per_image=4, eos_token_id=[2])
+    return Case("Gemma3ForConditionalGeneration", config, for_mlx={"vocab_size": VOCABULARY})
+
+
+def gemma4_case(r: Random, **fields: Any) -> Case:
+    text = decoder(r, "gemma4_text", head_dim=32, num_key_value_heads=2, num_hidden_layers=4)
+    rope = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+    text["rope_parameters"] = {
+        "full_attention": rope | {"rope_theta": text.pop("rope_theta")},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+    }
+    text |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 64}
+    text |= {"sliding_window": window(r), "final_logit_softcapping": 4.0}
+    text |= {"tie_word_embeddings": True, "vocab_size_per_layer_input": VOCABULARY}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 32}
+    vision |= {"num_attention_heads": 1, "num_key_value_heads": 1, "patch_size": 4}
+    vision["position_embedding_size"] = 64
+    config = wrapper("gemma4", text | fields, vision, audio_config=None)
+    return Case("Gemma4ForConditionalGeneration", config, for_mlx={"vocab_size": VOCABULARY})
+
+
+@case
+def gemma4(r: Random) -> Case:
+    sharing = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    return gemma4_case(r, hidden_size_per_layer_input=64, **sharing)
+
+
+@case
+def gemma4_moe(r: Random) -> Case:
+    fields = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    fields |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    fields |= {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+    return gemma4_case(r, moe_intermediate_size=64, **fields)
+
+
+@case
+def gemma4_resaved(r: Random) -> Case:
+    resaved = gemma4_moe(r)
+    resaved.layout = "resaved"
+    return resaved
+
+
+def latent_decoder(r: Random, model_type: str, **fields: Any) -> Config:
+    latent = {"q_lora_rank": 64, "kv_lora_rank": r.choice([64, 128]), "qk_rope_head_dim": 32}
+    latent |= {"qk_nope_head_dim": 64, "v_head_dim": r.choice([32, 64]), "num_key_value_heads": 4}
+    experts = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_shared_experts": 2}
+    experts |= {"moe_intermediate_size": 64, "first_k_dense_replace": 1, "moe_layer_freq": 1}
+    config = decoder(r, model_type, "head_dim", rms_norm_eps=1e-6, tie_word_embeddings=False)
+    return config | latent | experts | fields
+
+
+def deepseek_yarn(strength: float) -> Config:
+    return yarn(type="yarn", mscale=strength, mscale_all_dim=strength, beta_fast=32, beta_slow=1)
+
+
+@case
+def deepseek_v2(r: Random) -> Case:
+    config = latent_decoder(r, "deepseek_v2", q_lora_rank=None, rope_scaling=deepseek_yarn(0.707))
+    config |= {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+    return Case("DeepseekV2ForCausalLM", config | {"routed_scaling_factor": 2.0})
+
+
+@case
+def deepseek_v3(r: Random) -> Case:
+    config = latent_decoder(r, "deepseek_v3", rope_scaling=deepseek_yarn(1.0))
+    config |= {"topk_method": "noaux_tc", "n_group": 4, "topk_group": 2, "norm_topk_prob": True}
+    return Case("DeepseekV3ForCausalLM", config | {"routed_scaling_factor": 1.5})
+
+
+@case
+def glm4_moe_lite(r: Random) -> Case:
+    config = latent_decoder(r, "glm4_moe_lite", n_group=1, topk_group=1, norm_topk_prob=True)
+    return Case("Glm4MoeLiteForCausalLM", config | {"routed_scaling_factor": 1.8})
+
+
+@case
+def gpt_oss(r: Random) -> Case:
+    config = decoder(r, "gpt_oss", sliding_window=window(r), tie_word_embeddings=False)
+    config |= {"num_local_experts": 6, "num_experts_per_tok": 2}
+    config["rope_scaling"] = yarn(truncate=False)
+    return Case("GptOssForCausalLM", config, for_mlx={"rope_scaling": yarn(truncate=True)})
+
+
+@case
+def gpt_oss_mxfp4(r: Random) -> Case:
+    packed = gpt_oss(r)
+    packed.layout = "mxfp4"
+    return packed
+
+
+@case
+def phi3(r: Random) -> Case:
+    short, long = (sorted(round(r.uniform(1, top), 2) for _ in range(12)) for top in (2, 12))
+    scaling = {"type": "longrope", "short_factor": short, "long_factor": long}
+    config = decoder(r, "phi3", "head_dim", hidden_size=128, sliding_window=window(r))
+    config |= {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 256}
+    # mlx-lm has no window here, and takes the long factors at every length.
+    for_mlx = {"sliding_window": None, "rope_scaling": scaling | {"long_factor": short}}
+    return Case("Phi3ForCausalLM", config | {"rope_scaling": scaling}, for_mlx=for_mlx)
+
+
+@case
+def lfm2(r: Random) -> Case:
+    absent = "head_dim intermediate_size rms_norm_eps tie_word_embeddings"
+    config = decoder(r, "lfm2", absent, hidden_size=128, block_dim=128, num_hidden_layers=3)
+    config |= {"full_attn_idxs": [1], "norm_eps": 1e-4, "conv_L_cache": 3}
+    config |= {"conv_bias": r.choice([True, False]), "block_ff_dim": 250, "block_multiple_of": 64}
+    config |= {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0}
+    return Case("Lfm2ForCausalLM", config)
