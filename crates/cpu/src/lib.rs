@@ -1,65 +1,25 @@
 //! Internal to Kiln: the CPU backend.
+//!
+//! From the bottom up: `simd` is the vector operations of each instruction set, `kernels` the inner
+//! loops written in them, `ops` each op as jobs for `threads`, and `backend` a step. `weights` and
+//! `cache` are the layouts that the kernels read, and `plan` sizes everything before it exists.
+//!
+//! A row's result is the same to the bit whatever else is in its step, however its sequence was cut
+//! into steps, and on any number of threads.
 
-use kiln_program::reference::ReferenceDevice;
-use kiln_program::{
-    Backend, Capacity, Costs, Device, DeviceMemory, Limits, LoadProgress, Network, Result,
-};
+mod backend;
+mod cache;
+mod cores;
+mod device;
+mod kernels;
+mod memory;
+mod ops;
+mod picks;
+mod plan;
+mod planes;
+mod profile;
+mod simd;
+mod threads;
+mod weights;
 
-/// The vector instructions that kernels use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InstructionSet {
-    Portable,
-}
-
-impl InstructionSet {
-    /// Those that this processor has, the fastest last.
-    pub fn available() -> Vec<Self> {
-        vec![Self::Portable]
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct CpuDevice {
-    threads: usize,
-    instructions: InstructionSet,
-}
-
-impl CpuDevice {
-    pub fn new(threads: Option<usize>) -> Self {
-        Self { threads: threads.unwrap_or(1), instructions: InstructionSet::Portable }
-    }
-
-    /// One device for each instruction set that this processor has, the fastest last.
-    pub fn for_each_instruction_set(threads: Option<usize>) -> Vec<Self> {
-        let device = |instructions| Self { instructions, ..Self::new(threads) };
-        InstructionSet::available().into_iter().map(device).collect()
-    }
-
-    pub fn threads(&self) -> usize {
-        self.threads
-    }
-}
-
-impl Device for CpuDevice {
-    fn description(&self) -> String {
-        format!("cpu ({:?}, {} threads)", self.instructions, self.threads)
-    }
-
-    fn memory(&self) -> DeviceMemory {
-        DeviceMemory::Shared { recommended: None }
-    }
-
-    fn costs(&self, network: &Network, limits: &Limits) -> Result<Costs> {
-        ReferenceDevice.costs(network, limits)
-    }
-
-    fn load(
-        &self,
-        network: &Network,
-        limits: &Limits,
-        capacity: &Capacity,
-        progress: &(dyn Fn(LoadProgress) + Sync),
-    ) -> Result<Box<dyn Backend>> {
-        ReferenceDevice.load(network, limits, capacity, progress)
-    }
-}
+pub use device::CpuDevice;

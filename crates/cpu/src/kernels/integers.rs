@@ -1,0 +1,253 @@
+//! Multiplies int8 activations by quantized weights.
+//!
+//! Weights come in bands of eight rows, one row in each lane, so nothing is summed across lanes.
+//! A band is a series of groups: the rows' scales, then the codes of each block of columns as
+//! [`crate::planes`], in which lane `row` of vector `index` has columns `4 * index..4 * index + 4`.
+//!
+//! A block of weights is unpacked into registers once, and meets that block of every input row.
+//! The inputs lie as `[block][row]`, in the order that they are read.
+
+use super::Sums;
+use super::floats::{Bf16, F16, F32, e8m0, load_step};
+use super::math::{abs, round};
+use crate::planes::{self, VECTOR};
+use crate::simd::{E4M3_SHORTFALL, LANES, Quad, SIGNED, Simd};
+use bytemuck::{Pod, Zeroable};
+use kiln_program::minifloat::E2M1;
+use kiln_program::{FloatType, Format, Plane};
+
+/// The most input rows of a product.
+pub const MOST_ROWS: usize = 48;
+
+/// How far ahead of its use a weight is prefetched, in bytes.
+const PREFETCH_DISTANCE: usize = 2048;
+const CACHE_LINE: usize = 64;
+
+/// Twice an E2M1 number is whole, and this much more makes it unsigned.
+const E2M1_OFFSET: u8 = 12;
+const E2M1_LEVELS: [u8; 16] = {
+    let (mut levels, mut code) = ([0; 16], 0);
+    while code < levels.len() {
+        levels[code] = (2.0 * E2M1[code] + E2M1_OFFSET as f32) as u8;
+        code += 1;
+    }
+    levels
+};
+
+/// Consecutive activations of a row, as `scale * codes`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Block<const QUADS: usize> {
+    codes: [Quad; QUADS],
+    scale: f32,
+    /// Of the codes, for the weights' bias.
+    sum: f32,
+}
+
+// SAFETY: every field is a multiple of four bytes of plain numbers, so there is no padding.
+unsafe impl<const QUADS: usize> Zeroable for Block<QUADS> {}
+// SAFETY: as above.
+unsafe impl<const QUADS: usize> Pod for Block<QUADS> {}
+
+/// Columns in a block: 32, unless the weights' groups are smaller.
+pub fn block_columns(format: Format) -> usize {
+    format.group().min(32)
+}
+
+/// The size of one quantized input row.
+pub fn input_bytes(format: Format, columns: usize) -> usize {
+    columns + columns / block_columns(format) * size_of::<Block<0>>()
+}
+
+/// The size of the scales and biases with which a band's group starts.
+pub fn header_bytes(format: Format) -> usize {
+    let bytes = |plane| format.row_bytes(plane, format.group());
+    LANES * (bytes(Plane::Scales) + bytes(Plane::Biases))
+}
+
+pub struct Product<'a> {
+    pub format: Format,
+    pub columns: usize,
+    /// Whole bands. Their outputs lie side by side in the sums.
+    pub bands: &'a [u8],
+    /// All rows, from [`quantize`].
+    pub inputs: &'a [u8],
+}
+
+/// Writes `row` as row `index` of `blocks`, which has room for exactly the rows of one product.
+#[inline(always)]
+pub fn quantize<S: Simd>(simd: S, format: Format, row: &[f32], blocks: &mut [u8], index: usize) {
+    match block_columns(format) {
+        16 => quantize_blocks::<S, 4>(simd, row, bytemuck::cast_slice_mut(blocks), index),
+        _ => quantize_blocks::<S, 8>(simd, row, bytemuck::cast_slice_mut(blocks), index),
+    }
+}
+
+#[inline(always)]
+fn quantize_blocks<S: Simd, const QUADS: usize>(
+    simd: S,
+    row: &[f32],
+    blocks: &mut [Block<QUADS>],
+    index: usize,
+) {
+    let rows = blocks.len() / (row.len() / (4 * QUADS));
+    for (position, numbers) in row.chunks_exact(4 * QUADS).enumerate() {
+        let vectors = numbers.as_chunks().0;
+        let mut peak = simd.splat(1e-30);
+        for vector in vectors {
+            peak = simd.max(abs(simd, simd.load(vector)), peak);
+        }
+        let peak = simd.highest(peak);
+        let (factor, mut sum) = (simd.splat(127.0 / peak), simd.splat(0.0));
+        let block = &mut blocks[position * rows + index];
+        for (codes, pair) in block.codes.as_chunks_mut().0.iter_mut().zip(vectors.chunks_exact(2)) {
+            let low = round(simd, simd.mul(simd.load(&pair[0]), factor));
+            let high = round(simd, simd.mul(simd.load(&pair[1]), factor));
+            *codes = simd.narrow(low, high);
+            sum = simd.add(sum, simd.add(low, high));
+        }
+        (block.scale, block.sum) = (peak * (1.0 / 127.0), simd.sum(sum));
+    }
+}
+
+/// `sums[row][output] = Σ inputs[row][column] * weights[output][column]`.
+#[inline(always)]
+pub fn multiply_integers<S: Simd>(simd: S, product: &Product, sums: Sums) {
+    const E2M1_LARGEST: u8 = 2 * E2M1_OFFSET;
+    match (product.format, product.format.bits()) {
+        (Format::Mxfp4, _) => multiply::<S, 4, 8, E2M1_LARGEST>(simd, product, sums),
+        (Format::Nvfp4, _) => multiply::<S, 4, 4, E2M1_LARGEST>(simd, product, sums),
+        (_, 2) => multiply::<S, 2, 8, 3>(simd, product, sums),
+        (_, 3) => multiply::<S, 3, 8, 7>(simd, product, sums),
+        (_, 4) => multiply::<S, 4, 8, 15>(simd, product, sums),
+        (_, 5) => multiply::<S, 5, 8, 31>(simd, product, sums),
+        (_, 6) => multiply::<S, 6, 8, 63>(simd, product, sums),
+        _ => multiply::<S, 8, 8, SIGNED>(simd, product, sums),
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
+    simd: S,
+    product: &Product,
+    sums: Sums,
+) {
+    let rows = product.inputs.len() / input_bytes(product.format, product.columns);
+    if S::BLOCKS_REGISTERS && rows == 1 {
+        // The constant keeps the only sum in a register.
+        vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 1>(simd, product, 1, sums));
+    } else {
+        vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, MOST_ROWS>(simd, product, rows, sums));
+    }
+}
+
+#[inline(always)]
+fn bands<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
+    simd: S,
+    product: &Product,
+    rows: usize,
+    sums: Sums,
+) {
+    let format = product.format;
+    let (header, block_bytes) = (header_bytes(format), QUADS * BITS / 8 * VECTOR);
+    let (groups, group_blocks) = (product.columns / format.group(), format.group() / (4 * QUADS));
+    let (mut weights, mut column) = (product.bands, 0);
+    let mut totals = [simd.splat(0.0); ROWS];
+    let totals = &mut totals[..rows];
+    while !weights.is_empty() {
+        let mut inputs: &[Block<QUADS>] = bytemuck::cast_slice(product.inputs);
+        for _ in 0..groups {
+            let scales = group_scales::<S, LARGEST>(simd, format, weights);
+            weights = &weights[header..];
+            for _ in 0..group_blocks {
+                for line in 0..block_bytes.div_ceil(CACHE_LINE) {
+                    let ahead = PREFETCH_DISTANCE + line * CACHE_LINE;
+                    simd.prefetch(weights.as_ptr().wrapping_add(ahead));
+                }
+                let levels = levels::<S, BITS, QUADS, LARGEST>(simd, &weights[..block_bytes]);
+                add_block::<S, QUADS, LARGEST>(simd, &levels, scales, &inputs[..rows], totals);
+                (weights, inputs) = (&weights[block_bytes..], &inputs[rows..]);
+            }
+        }
+        for (row, total) in totals.iter_mut().enumerate() {
+            let stored = &mut sums.numbers[row * sums.stride + column..];
+            simd.store(&mut stored.as_chunks_mut().0[0], *total);
+            *total = simd.splat(0.0);
+        }
+        column += LANES;
+    }
+}
+
+/// The scale and the bias that turn a group's [`levels`] into weights.
+#[inline(always)]
+fn group_scales<S: Simd, const LARGEST: u8>(
+    simd: S,
+    format: Format,
+    header: &[u8],
+) -> [S::Floats; 2] {
+    if LARGEST == 2 * E2M1_OFFSET {
+        let codes = &header.as_chunks().0[0];
+        let scale = match format {
+            Format::Mxfp4 => simd.mul(e8m0(simd, codes), simd.splat(0.5)),
+            _ => simd.mul(simd.load_e4m3(codes), simd.splat(0.5 * E4M3_SHORTFALL)),
+        };
+        return [scale, simd.mul(scale, simd.splat(-f32::from(E2M1_OFFSET)))];
+    }
+    let [scale, bias] = match format {
+        Format::Affine { scale_type: FloatType::Bf16, .. } => load_step::<S, Bf16>(simd, header),
+        Format::Affine { scale_type: FloatType::F16, .. } => load_step::<S, F16>(simd, header),
+        _ => load_step::<S, F32>(simd, header),
+    };
+    match LARGEST {
+        SIGNED => [scale, simd.mul_add(scale, simd.splat(128.0), bias)],
+        _ => [scale, bias],
+    }
+}
+
+/// A block's codes as bytes that [`Simd::dot`] can take.
+#[inline(always)]
+fn levels<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
+    simd: S,
+    block: &[u8],
+) -> [S::Bits; QUADS] {
+    let mut levels = planes::unpack::<S, BITS, QUADS>(simd, block);
+    for level in &mut levels {
+        if LARGEST == 2 * E2M1_OFFSET {
+            *level = simd.look_up(&E2M1_LEVELS, *level);
+        } else if LARGEST == SIGNED {
+            *level = simd.xor(*level, simd.splat_word(0x8080_8080));
+        }
+    }
+    levels
+}
+
+#[inline(always)]
+fn add_block<S: Simd, const QUADS: usize, const LARGEST: u8>(
+    simd: S,
+    levels: &[S::Bits; QUADS],
+    scales: [S::Floats; 2],
+    inputs: &[Block<QUADS>],
+    totals: &mut [S::Floats],
+) {
+    let ((pairs, odd), (total_pairs, odd_total)) = (inputs.as_chunks(), totals.as_chunks_mut());
+    for ([first, second], [first_total, second_total]) in pairs.iter().zip(total_pairs) {
+        let dots = simd.dot_pair::<QUADS, LARGEST>(levels, [&first.codes, &second.codes]);
+        add_dot(simd, dots[0], scales, first, first_total);
+        add_dot(simd, dots[1], scales, second, second_total);
+    }
+    if let ([input], [total]) = (odd, odd_total) {
+        add_dot(simd, simd.dot::<QUADS, LARGEST>(levels, &input.codes), scales, input, total);
+    }
+}
+
+#[inline(always)]
+fn add_dot<S: Simd, const QUADS: usize>(
+    simd: S,
+    dot: S::Bits,
+    [scale, bias]: [S::Floats; 2],
+    input: &Block<QUADS>,
+    total: &mut S::Floats,
+) {
+    let weighted = simd.mul_add(simd.convert(dot), scale, simd.mul(bias, simd.splat(input.sum)));
+    *total = simd.mul_add(weighted, simd.splat(input.scale), *total);
+}

@@ -1,0 +1,76 @@
+//! The inner loops, each written once over [`Simd`]. None of them knows about threads or steps.
+//!
+//! Every result is summed in one order, whatever else the call computes. That is what makes a
+//! row's output the same alone and in a crowd.
+
+/// Runs a block as a function of its own, with the instructions of `$simd`.
+macro_rules! vectorised {
+    ($simd:expr, $body:expr) => {
+        $simd.enter(
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+
+mod delta;
+pub mod floats;
+pub mod integers;
+mod math;
+mod pages;
+pub mod peak;
+mod rows;
+mod sampling;
+
+use crate::simd::Simd;
+pub use delta::{DELTA_STRIP, DeltaToken};
+use kiln_program::op::NormKind;
+use kiln_program::pick::Sampling;
+use kiln_program::{Activation, Format, TokenId};
+pub use pages::TILE;
+use std::ops::Range;
+
+/// Declares [`Kernels`], and implements each method with the generic function of that name.
+macro_rules! kernels {
+    ($($module:ident::$name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
+        /// The kernels of one instruction set. The function of each name has the documentation.
+        pub trait Kernels: Send + Sync {
+            $(fn $name(&self, $($argument: $type),*) $(-> $result)?;)*
+        }
+
+        impl<S: Simd> Kernels for S {
+            $(fn $name(&self, $($argument: $type),*) $(-> $result)? {
+                let simd = *self;
+                vectorised!(simd, $module::$name(simd, $($argument),*))
+            })*
+        }
+    };
+}
+
+kernels! {
+    floats::multiply_floats(product: &floats::Product, sums: Sums);
+    integers::quantize(format: Format, row: &[f32], blocks: &mut [u8], index: usize);
+    integers::multiply_integers(product: &integers::Product, sums: Sums);
+    math::activate(activation: Activation, numbers: &mut [f32]);
+    math::gate(activation: Activation, gates: &mut [f32], ups: &[f32]);
+    math::exponentiate(scores: &mut [f32], visible: Range<usize>) -> (f32, f32);
+    rows::normalize(numbers: &mut [f32], kind: NormKind, eps: f32, weight: Option<&[f32]>);
+    rows::blend(sums: &mut [f32], kept: f32, numbers: &[f32], weight: f32);
+    rows::add_products(sums: &mut [f32], left: &[f32], right: &[f32]);
+    rows::rotate(first: &mut [f32], second: &mut [f32], cosines: &[f32], sines: &[f32]);
+    pages::narrow_to_f16(numbers: &[f32], halves: &mut [u8]);
+    pages::widen_f16(halves: &[u8], numbers: &mut [f32]);
+    pages::unpack_levels(bits: u8, codes: &[u8], levels: &mut [u8]);
+    pages::transpose(encoding: floats::Encoding, keys: &floats::Panel, values: &mut [f32]);
+    delta::advance_delta(state: &mut [f32], token: &DeltaToken, output: &mut [f32]);
+    sampling::most_likely(logits: &[f32]) -> TokenId;
+    sampling::sample(sampling: &Sampling, logits: &mut [f32], scratch: &mut [f32]) -> TokenId;
+    peak::stream(bytes: &[u8]) -> f32;
+    peak::churn(rounds: usize) -> f32;
+}
+
+/// Where a matrix product goes: one row for each input, `stride` apart.
+pub struct Sums<'a> {
+    pub numbers: &'a mut [f32],
+    pub stride: usize,
+}
