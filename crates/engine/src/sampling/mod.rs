@@ -7,6 +7,8 @@ mod filters;
 mod history;
 mod logprobs;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use history::common_suffix;
 pub use settings::{InvalidSampling, Sampling};

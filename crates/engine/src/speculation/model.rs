@@ -8,13 +8,13 @@ use crate::cache::{Cache, Layout, Lease};
 use crate::{Prompt, RequestId, StartError};
 use kiln_program::pick::Pick;
 use kiln_program::{
-    Backend, Capacity, Limits, MAX_TENTATIVE, Network, ProgramId, Result, Sequence, Step, Token,
-    TokenId,
+    Backend, Capacity, Limits, MAX_TENTATIVE, Network, PAGE_TOKENS, ProgramId, Result, Sequence,
+    Step, Token, TokenId,
 };
 use std::collections::BTreeMap;
 
 /// What small models of the same family reach. Each request's record corrects it.
-const CONFIDENCE: f32 = 0.75;
+const CONFIDENCE: f32 = 0.8;
 
 /// A model that was asked for is tried even if its size says that it cannot pay.
 const HIGHEST_COST: f32 = 0.2;
@@ -77,19 +77,25 @@ impl ModelDrafter {
         })
     }
 
-    /// Brings the copy of a request up to date, as far as its tokens go.
+    /// Brings the copy of a request up to date, or starts one if the cache has room for it.
     fn follow(&mut self, draft: &Draft) {
         let readable = |&token: &TokenId| TokenId(token.0.min(self.vocabulary as u32 - 1));
         if let Some(Followed { content, .. }) = self.followed.get_mut(&draft.request) {
             content.tokens.extend(draft.history[content.tokens.len()..].iter().map(readable));
-        } else {
-            let content = Prompt::from(draft.history.iter().map(readable).collect::<Vec<_>>());
-            let lease = self.cache.attach(&content, content.tokens.len() - 1);
-            self.followed.insert(draft.request, Followed { content, lease });
+            return;
+        }
+        let content = Prompt::from(draft.history.iter().map(readable).collect::<Vec<_>>());
+        let lease = self.cache.attach(&content, content.tokens.len() - 1);
+        self.followed.insert(draft.request, Followed { content, lease });
+        let leases =
+            self.followed.values().map(|f| (&f.lease, f.content.tokens.len() + PAGE_TOKENS));
+        if self.followed.len() > 1 && !self.cache.has_room(leases, self.limits.step_rows) {
+            self.forget(draft.request);
         }
     }
 
-    /// Adds the rows that yield a draft's next token, as far as the step and the cache have room.
+    /// Adds the rows that yield a draft's next token, as far as the step has room. When the cache
+    /// has none, the request gives up its share.
     fn add_rows(&mut self, round: &mut Round, index: usize, draft: &Draft) {
         let Some(Followed { content, lease }) = self.followed.get_mut(&draft.request) else {
             return;
@@ -99,12 +105,12 @@ impl ModelDrafter {
         let known = &content.tokens[start..content.tokens.len().min(start + room)];
         let rows = known.len() + drafted;
         let seats = self.limits.sequences.min(self.limits.output_rows);
-        let mut sequence = Sequence::default();
-        if !((1..=room).contains(&rows)
-            && step.sequences.len() < seats
-            && self.cache.reserve(lease, rows, drafted, &mut sequence))
-        {
+        if !(1..=room).contains(&rows) || step.sequences.len() == seats {
             return;
+        }
+        let mut sequence = Sequence::default();
+        if !self.cache.reserve(lease, rows, drafted, &mut sequence) {
+            return self.forget(draft.request);
         }
         // Pages still hold the earlier drafted rows, but a state has to run through them again.
         let skipped = if self.recurrent { 0 } else { drafted.saturating_sub(1) };
