@@ -1,0 +1,39 @@
+"""Servers that the checks share. `KILN_BIN` names the binary; the default is the release build."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from harness import SMOL, Server, serving
+from samples import AGENT, PLAIN
+from tiny_models import write_scripted
+
+# These need torch, mlx, a hardware GPU or many minutes; name the folder to run them.
+collect_ignore = ["manual"]
+
+
+@pytest.fixture(scope="session")
+def smol() -> Iterator[Server]:
+    """Real weights, on the CPU."""
+    with serving(SMOL) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def plain_folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return write_scripted(tmp_path_factory.mktemp("plain"), PLAIN)
+
+
+@pytest.fixture(scope="session")
+def plain(plain_folder: Path) -> Iterator[Server]:
+    """Always says `PLAIN`."""
+    with serving(plain_folder, "--served-model-name", "tiny/plain", "--threads", "1") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    """Always says `AGENT`: it thinks, speaks and makes two calls."""
+    folder = write_scripted(tmp_path_factory.mktemp("agent"), AGENT)
+    with serving(folder, "--threads", "1") as server:
+        yield server

@@ -1,0 +1,85 @@
+// Plots the last minute of the server's metrics.
+
+import { call } from "./api.js";
+import { byId, element } from "./dom.js";
+
+const POINTS = 60;
+const HEIGHT = 20;
+
+const bytes = (count) =>
+  count < 1e9 ? `${Math.round(count / 1e6)} MB` : `${(count / 1e9).toFixed(1)} GB`;
+const percent = (share) => `${Math.round(share * 100)}%`;
+
+// Each turns the metrics, and a function that gives a counter's rate, into a point and its words.
+// Without a `top`, a plot is scaled to its highest point.
+const READINGS = {
+  Speed(_, rate) {
+    const point = rate("generated_tokens_total");
+    return { point, value: point.toFixed(0), detail: "tokens/s generated" };
+  },
+  Queue({ requests_running: running, requests_waiting: waiting }) {
+    return { point: running + waiting, value: `${running} running`, detail: `${waiting} waiting` };
+  },
+  Memory(metrics) {
+    const { memory_planned_bytes: top, memory_cache_bytes: cache, cache_pages: pages } = metrics;
+    const free = pages - metrics.cache_pages_used - metrics.cache_pages_cached;
+    const point = top - (cache * free) / Math.max(pages, 1);
+    return { point, top, value: bytes(point), detail: `of ${bytes(top)} planned` };
+  },
+  "Cache hits"({ prefix_cache_hit_tokens_total: hits, prompt_tokens_total: tokens }) {
+    const point = hits / Math.max(tokens, 1);
+    return { point, top: 1, value: percent(point), detail: `of ${tokens} prompt tokens` };
+  },
+};
+
+class Plot {
+  #points = [];
+  #value = element("strong", {}, ["–"]);
+  #detail = element("span");
+  #area;
+  #line;
+
+  constructor(title, read) {
+    const shape = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
+    const svg = shape("svg");
+    [this.#area, this.#line, this.read] = [shape("polygon"), shape("polyline"), read];
+    svg.setAttribute("viewBox", `0 0 ${POINTS - 1} ${HEIGHT}`);
+    svg.setAttribute("preserveAspectRatio", "none");
+    svg.ariaHidden = "true";
+    svg.append(this.#area, this.#line);
+    const caption = element("figcaption", {}, [title, this.#value, this.#detail]);
+    byId("plots").append(element("figure", {}, [caption, svg]));
+  }
+
+  add({ point, top, value, detail }) {
+    this.#points = [...this.#points, point].slice(-POINTS);
+    this.#value.textContent = value;
+    this.#detail.textContent = detail;
+    const scale = (HEIGHT - 4) / (top ?? Math.max(1, ...this.#points));
+    const first = POINTS - this.#points.length;
+    const line = this.#points.map((y, x) => `${first + x},${HEIGHT - 1 - y * scale}`).join(" ");
+    this.#line.setAttribute("points", line);
+    this.#area.setAttribute("points", `${first},${HEIGHT} ${line} ${POINTS - 1},${HEIGHT}`);
+  }
+}
+
+async function sample() {
+  const text = await (await call("metrics")).text();
+  const values = [...text.matchAll(/^kiln_(\w+) (\S+)$/gm)].map(([, name, value]) => [name, +value]);
+  return { ...Object.fromEntries(values), seconds: performance.now() / 1000 };
+}
+
+export async function monitor() {
+  const plots = Object.entries(READINGS).map(([title, read]) => new Plot(title, read));
+  let before = null;
+  for (;;) {
+    const now = await sample().catch(() => null);
+    byId("status").textContent = now ? "" : "unreachable";
+    // A counter falls when the server restarts.
+    const rate = (name) =>
+      before ? Math.max(0, now[name] - before[name]) / (now.seconds - before.seconds) : 0;
+    if (now) plots.forEach((plot) => plot.add(plot.read(now, rate)));
+    before = now;
+    await new Promise((resolve) => setTimeout(resolve, 1000));
+  }
+}

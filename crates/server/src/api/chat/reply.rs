@@ -1,0 +1,187 @@
+//! Writes a chat completion. A choice gathers events; a stream empties it after each one, and a
+//! whole reply once at the end.
+
+use axum::response::Response;
+use kiln::{Event, GenerateOptions, Model, ScoredToken, Usage};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::api::envelope::{Envelope, Names};
+use crate::api::logprobs::Logprobs;
+use crate::api::{finish_reason, new_id};
+use crate::app::App;
+use crate::error::Result;
+use crate::job::Reply;
+use crate::json::Object;
+use crate::sse::Frames;
+
+const NAMES: Names =
+    Names { id_prefix: "chatcmpl-", whole: "chat.completion", chunk: "chat.completion.chunk" };
+
+pub struct ChatReply {
+    envelope: Envelope,
+    /// Set if logprobs are wanted.
+    speller: Option<Model>,
+    choices: Vec<Choice>,
+}
+
+#[derive(Clone, Default)]
+struct Choice {
+    introduced: bool,
+    calls_begun: usize,
+    in_call: bool,
+    unsent: Unsent,
+}
+
+#[derive(Clone, Default)]
+struct Unsent {
+    thinking: String,
+    text: String,
+    calls: Vec<Call>,
+    tokens: Vec<ScoredToken>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Clone)]
+struct Call {
+    index: usize,
+    /// The id and the name, unless they have been sent.
+    head: Option<(String, String)>,
+    arguments: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Content {
+    Message(Value),
+    Delta(Value),
+}
+
+#[derive(Serialize)]
+struct WireChoice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    logprobs: Option<WireLogprobs<'a>>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct WireLogprobs<'a> {
+    content: Logprobs<'a>,
+    refusal: (),
+}
+
+impl ChatReply {
+    pub fn new(app: &App, request: &Object, options: &GenerateOptions) -> Result<Self> {
+        Ok(Self {
+            envelope: Envelope::new(app, request, NAMES)?,
+            speller: options.logprobs.map(|_| app.model.clone()),
+            choices: vec![Choice::default(); options.choices],
+        })
+    }
+
+    fn wire<'a>(&'a self, index: usize, content: Content, unsent: &'a Unsent) -> WireChoice<'a> {
+        let is_wanted = !unsent.tokens.is_empty() || matches!(content, Content::Message(_));
+        let logprobs = self.speller.as_ref().filter(|_| is_wanted).map(|model| WireLogprobs {
+            content: Logprobs { model, tokens: &unsent.tokens },
+            refusal: (),
+        });
+        WireChoice { index, content, logprobs, finish_reason: unsent.finish_reason }
+    }
+
+    fn flush(&mut self, index: usize, stream: &mut Frames) {
+        let unsent = std::mem::take(&mut self.choices[index].unsent);
+        if !std::mem::replace(&mut self.choices[index].introduced, true) {
+            let role = Content::Delta(json!({"role": "assistant", "content": ""}));
+            self.envelope.chunk(self.wire(index, role, &Unsent::default()), stream);
+        }
+        let mut delta = unsent.fields(Call::delta);
+        if !unsent.text.is_empty() {
+            delta["content"] = json!(unsent.text);
+        }
+        self.envelope.chunk(self.wire(index, Content::Delta(delta), &unsent), stream);
+    }
+}
+
+impl Reply for ChatReply {
+    fn event(&mut self, index: usize, event: Event, stream: Option<&mut Frames>) {
+        let Choice { calls_begun, in_call, unsent, .. } = &mut self.choices[index];
+        // A call that gives way without ending did not parse, and comes again as text.
+        if matches!(event, Event::Text(_) | Event::ToolCallStart(_)) && std::mem::take(in_call) {
+            unsent.calls.pop();
+        }
+        match event {
+            Event::Thinking(text) => unsent.thinking += &text,
+            Event::Text(text) => unsent.text += &text,
+            Event::ToolCallStart(name) => {
+                let head = Some((new_id("call_"), name));
+                unsent.calls.push(Call { index: *calls_begun, head, arguments: String::new() });
+                *calls_begun += 1;
+                *in_call = true;
+            }
+            Event::ToolCallEnd => return *in_call = false,
+            Event::ToolCallArguments(arguments) => match unsent.calls.last_mut() {
+                Some(call) => call.arguments += &arguments,
+                None => unsent.calls.push(Call { index: *calls_begun - 1, head: None, arguments }),
+            },
+            Event::Finished(reason, _) => unsent.finish_reason = Some(finish_reason(&reason)),
+            // A token's logprobs go out with the text that it completes.
+            Event::Logprobs(token) => return unsent.tokens.push(token),
+            _ => return,
+        }
+        if let Some(stream) = stream {
+            self.flush(index, stream);
+        }
+    }
+
+    fn end(&mut self, usage: Usage, stream: &mut Frames) {
+        self.envelope.end(usage, stream);
+    }
+
+    fn whole(self: Box<Self>, usage: Usage) -> Response {
+        let choices = self.choices.iter().enumerate().map(|(index, Choice { unsent, .. })| {
+            let mut message = unsent.fields(Call::whole);
+            let only_calls = unsent.text.is_empty() && !unsent.calls.is_empty();
+            message["role"] = json!("assistant");
+            message["content"] = json!((!only_calls).then_some(&unsent.text));
+            message["refusal"] = Value::Null;
+            self.wire(index, Content::Message(message), unsent)
+        });
+        self.envelope.whole(&choices.collect::<Vec<_>>(), usage)
+    }
+}
+
+impl Unsent {
+    /// The fields that a message and a delta both leave out when they are empty.
+    fn fields(&self, write_call: fn(&Call) -> Value) -> Value {
+        let mut fields = json!({});
+        if !self.thinking.is_empty() {
+            // Clients are split between the two names.
+            fields["reasoning_content"] = json!(self.thinking);
+            fields["reasoning"] = json!(self.thinking);
+        }
+        if !self.calls.is_empty() {
+            fields["tool_calls"] = self.calls.iter().map(write_call).collect();
+        }
+        fields
+    }
+}
+
+impl Call {
+    fn whole(&self) -> Value {
+        let arguments = &self.arguments;
+        match &self.head {
+            Some((id, name)) => {
+                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+            }
+            None => json!({"function": {"arguments": arguments}}),
+        }
+    }
+
+    fn delta(&self) -> Value {
+        let mut delta = self.whole();
+        delta["index"] = json!(self.index);
+        delta
+    }
+}

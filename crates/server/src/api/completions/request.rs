@@ -1,0 +1,70 @@
+//! Reads a request to continue text.
+
+use kiln::{Model, Prompt};
+use serde_json::Value;
+
+use super::reply::CompletionReply;
+use crate::error::Result;
+use crate::job::{Input, Job};
+use crate::json::{Field, Object};
+use crate::limits;
+use crate::request::{Reader, Unsupported, logprob_count, refuse_unsupported, token_ids};
+
+/// As OpenAI has it.
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+const UNSUPPORTED: &[Unsupported] =
+    &[Unsupported("suffix", "null", "put the model's fill-in-the-middle tokens in the prompt")];
+
+pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
+    let app = reader.app;
+    app.check_model(request.optional("model")?)?;
+    refuse_unsupported(request, UNSUPPORTED)?;
+    let min_tokens = request.or_default("min_tokens")?;
+    let max_tokens = request.optional("max_tokens")?.unwrap_or(DEFAULT_MAX_TOKENS.max(min_tokens));
+    let mut options = reader.generate_options(request, Some(max_tokens))?;
+    let echoes: bool = request.or_default("echo")?;
+    options.logprobs = logprob_count(request, "logprobs")?;
+    options.prompt_logprobs = options.logprobs.filter(|_| echoes);
+    let format = reader.format(request, None)?;
+
+    let mut prompts = prompts(&app.model, &request.required("prompt")?)?;
+    if prompts.len() * options.choices > limits::REPLIES {
+        let most = limits::REPLIES;
+        return Err(request.invalid("prompt", format!("n times the prompts may be at most {most}")));
+    }
+    let echo = |prompt: &Prompt| match prompt {
+        Prompt::Tokens(tokens) if echoes => app.model.detokenize(tokens),
+        Prompt::Text(text) if echoes => Ok(text.clone()),
+        _ => Ok(String::new()),
+    };
+    let echoed = prompts.iter().map(echo).collect::<kiln::Result<_>>()?;
+    if request.optional("add_special_tokens")? == Some(false) {
+        for prompt in &mut prompts {
+            if let Prompt::Text(text) = prompt {
+                *prompt = Prompt::Tokens(app.model.tokenize(text, false)?);
+            }
+        }
+    }
+    let reply = Box::new(CompletionReply::new(app, request, &options, echoed)?);
+    Ok(Job { input: Input::Prompts(prompts, format), options, reply })
+}
+
+/// Text or token ids, one or many.
+fn prompts(model: &Model, field: &Field) -> Result<Vec<Prompt>> {
+    match field.value.as_array().and_then(|items| items.first()) {
+        Some(Value::String(_) | Value::Array(_)) => {
+            field.list::<Field>(limits::REPLIES)?.iter().map(|item| prompt(model, item)).collect()
+        }
+        _ => Ok(vec![prompt(model, field)?]),
+    }
+}
+
+fn prompt(model: &Model, field: &Field) -> Result<Prompt> {
+    match field.value {
+        Value::String(text) => Ok(Prompt::Text(text.clone())),
+        Value::Array(ids) if ids.is_empty() => Err(field.invalid("must not be empty")),
+        Value::Array(_) => Ok(Prompt::Tokens(token_ids(model, field)?)),
+        _ => Err(field.expected("text or token ids")),
+    }
+}

@@ -1,0 +1,149 @@
+//! Reads a Messages request. Its `model` may be any name, because clients hard-code Claude's.
+
+use axum::Json;
+use kiln::{ChatOptions, Message, Part, PromptEnd, Role, ToolCall, ToolChoice};
+use serde_json::{Value, json};
+
+use super::reply::MessageReply;
+use super::signature;
+use crate::body::JsonBody;
+use crate::error::Result;
+use crate::job::{Input, Job};
+use crate::json::{Field, Object};
+use crate::request::{
+    Reader, Unsupported, function_tool, non_empty_list, read_effort, read_template_options,
+    refuse_unsupported, stop_strings, system_parts,
+};
+
+const UNSUPPORTED: &[Unsupported] = &[
+    Unsupported("n", "1", "a message has one reply"),
+    Unsupported("container", "null", ""),
+    Unsupported("mcp_servers", "null", "have the client call them"),
+];
+
+pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
+    let mut options = reader.generate_options(request, Some(request.required("max_tokens")?))?;
+    options.stop.extend(stop_strings(request.field("stop_sequences"))?);
+    let reply = Box::new(MessageReply::new(reader.app, request)?);
+    let (messages, chat) = conversation(reader, request)?;
+    Ok(Job { input: Input::Chat(messages, chat), options, reply })
+}
+
+pub async fn count_tokens(body: JsonBody) -> Result<Json<Value>> {
+    body.read(|app, request| {
+        let mut reader = Reader::new(app);
+        let (messages, options) = conversation(&mut reader, request)?;
+        match app.model.chat_tokens(&messages, &options) {
+            Ok(tokens) => Ok(Json(json!({"input_tokens": tokens.len()}))),
+            Err(error) => Err(reader.spellings.explain(error)),
+        }
+    })
+    .await
+}
+
+fn conversation(reader: &mut Reader, request: &Object) -> Result<(Vec<Message>, ChatOptions)> {
+    refuse_unsupported(request, UNSUPPORTED)?;
+    let mut options = read_template_options(request)?;
+    read_tools(request, &mut options)?;
+    let mut format = request.field("output_format");
+    if let Some(config) = request.optional::<Object>("output_config")? {
+        options.reasoning_effort = read_effort(&config, "effort")?.or(options.reasoning_effort);
+        format = config.field("format").or(format);
+    }
+    options.format = reader.format(request, format)?;
+
+    let mut messages = Vec::new();
+    messages.extend(system_message(reader, request.field("system"))?);
+    for item in non_empty_list(&request.required("messages")?)? {
+        let content: Field = item.required("content")?;
+        match item.required::<Field>("role")?.one_of(&["user", "assistant", "system"])? {
+            "system" => messages.extend(system_message(reader, Some(content))?),
+            "user" => read_turn(reader, Role::User, content, &mut messages)?,
+            _ => read_turn(reader, Role::Assistant, content, &mut messages)?,
+        }
+    }
+    // A last message of the assistant's is the start of its reply.
+    let is_prefill =
+        |last: &mut Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+    if let Some(prefill) = messages.pop_if(is_prefill)
+        && prefill.parts.iter().any(|part| *part != Part::Text(String::new()))
+    {
+        messages.push(prefill);
+        options.prompt_end = PromptEnd::Continue;
+    }
+    Ok((messages, options))
+}
+
+fn read_tools(request: &Object, options: &mut ChatOptions) -> Result<()> {
+    for tool in request.or_default::<Vec<Object>>("tools")? {
+        // The other kinds are Anthropic's own, which come with no schema.
+        if tool.optional("type")?.is_none_or(|kind: &str| kind == "custom") {
+            options.tools.push(function_tool(&tool, "input_schema")?);
+        }
+    }
+    if let Some(choice) = request.optional::<Object>("tool_choice")? {
+        options.single_tool_call = choice.or_default("disable_parallel_tool_use")?;
+        options.tool_choice = match choice.kind(&["auto", "any", "tool", "none"])? {
+            "any" => ToolChoice::Required,
+            "tool" => ToolChoice::Named(choice.required("name")?),
+            "none" => ToolChoice::None,
+            _ => ToolChoice::Auto,
+        };
+    }
+    Ok(())
+}
+
+fn system_message(reader: &mut Reader, content: Option<Field>) -> Result<Option<Message>> {
+    let mut parts = system_parts(reader.content(content)?);
+    parts.retain(|part| *part != Part::Text(String::new()));
+    Ok((!parts.is_empty()).then(|| Message::new(Role::System, parts)))
+}
+
+/// Each tool result becomes a message of its own, ahead of the rest of its turn.
+fn read_turn(
+    reader: &mut Reader,
+    role: Role,
+    content: Field,
+    messages: &mut Vec<Message>,
+) -> Result<()> {
+    if !content.value.is_array() {
+        messages.push(Message::new(role, reader.content(Some(content))?));
+        return Ok(());
+    }
+    let (mut message, earlier_messages) = (Message::new(role, Vec::new()), messages.len());
+    for block in content.read::<Vec<Object>>()? {
+        match (role, block.required("type")?) {
+            (Role::User, "tool_result") => messages.push(tool_result(reader, &block)?),
+            (Role::Assistant, "tool_use") => message.tool_calls.push(tool_use(&block)?),
+            (Role::Assistant, "thinking") => {
+                let hidden = signature::unseal(block.or_default("signature")?).unwrap_or_default();
+                let reasoning = message.reasoning.get_or_insert_default();
+                reasoning.extend([block.or_default("thinking")?, hidden.as_str()]);
+            }
+            (_, kind @ ("tool_result" | "tool_use")) => {
+                return Err(block.invalid("type", format!("{kind} does not belong to this role")));
+            }
+            _ => message.parts.extend(reader.block(&block)?),
+        }
+    }
+    if !message.parts.is_empty() || messages.len() == earlier_messages {
+        messages.push(message);
+    }
+    Ok(())
+}
+
+fn tool_use(block: &Object) -> Result<ToolCall> {
+    let input = block.optional::<Object>("input")?.map_or(json!({}), |input| input.to_value());
+    let (id, name): (&str, &str) = (block.required("id")?, block.required("name")?);
+    Ok(ToolCall::new(id, name, input.to_string()))
+}
+
+fn tool_result(reader: &mut Reader, block: &Object) -> Result<Message> {
+    let mut message = Message::new(Role::Tool, reader.content(block.field("content"))?);
+    message.tool_call_id = Some(block.required("tool_use_id")?);
+    // Templates have no flag for a failure.
+    if block.or_default("is_error")? {
+        message.parts.insert(0, Part::Text("Error: ".into()));
+    }
+    Ok(message)
+}

@@ -1,0 +1,110 @@
+//! What the handlers share, and the table of routes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{get, post};
+use kiln::Model;
+
+use crate::access::{self, Access};
+use crate::api::{self, chat, completions, messages, models, responses, tokens};
+use crate::body::{self, RequestMemory};
+use crate::error::{ApiError, Result, excerpt};
+use crate::metrics::{self, Metrics};
+use crate::request::Fetcher;
+use crate::{Options, exchange, job, page};
+
+pub struct App {
+    pub model: Model,
+    /// The model's name in requests and replies.
+    pub name: String,
+    /// In seconds since 1970.
+    pub started: u64,
+    pub memory: RequestMemory,
+    pub fetcher: Fetcher,
+    pub metrics: Metrics,
+}
+
+impl App {
+    pub fn new(model: Model, options: &Options) -> Self {
+        Self {
+            name: options.served_model_name.clone().unwrap_or_else(|| model.info().name.clone()),
+            model,
+            started: api::unix_time(),
+            memory: RequestMemory::new(options.request_bytes() as usize),
+            fetcher: Fetcher::new(&options.allowed_media_hosts),
+            metrics: Metrics::default(),
+        }
+    }
+
+    pub fn into_router(self, access: Access) -> Router {
+        let (app, access) = (Arc::new(self), Arc::new(access));
+        let routes = Router::new()
+            .route("/v1/chat/completions", job::route(chat::read))
+            .route("/v1/completions", job::route(completions::read))
+            .route("/v1/responses", job::route(responses::read))
+            .route("/v1/messages", job::route(messages::read))
+            .route("/v1/messages/count_tokens", post(messages::count_tokens))
+            .route("/v1/models", get(models::list))
+            .route("/v1/models/{*name}", get(models::retrieve))
+            .route("/tokenize", post(tokens::tokenize))
+            .route("/detokenize", post(tokens::detokenize))
+            .route("/metrics", get(metrics::report))
+            .method_not_allowed_fallback(wrong_method)
+            .fallback(no_route)
+            // Routes above this line need the key.
+            .layer(from_fn_with_state(access.clone(), access::require_key))
+            .route("/health", get(health));
+        let routes = page::add_routes(routes).with_state(app.clone());
+        let routes = match access.cors() {
+            Some(cors) => routes.layer(cors),
+            None => routes,
+        };
+        routes
+            .layer(from_fn_with_state(access, access::require_site))
+            .layer(from_fn_with_state(app, exchange::observe))
+    }
+
+    /// Checks the `model` of a request to one of OpenAI's routes.
+    pub fn check_model(&self, name: Option<&str>) -> Result<()> {
+        let Some(name) = name.filter(|name| !name.is_empty() && *name != self.name) else {
+            return Ok(());
+        };
+        let reason =
+            format!("'{}' is not served here; the model is '{}'", excerpt(name), self.name);
+        let error = ApiError::invalid("model", reason).with_code("model_not_found");
+        Err(ApiError { status: StatusCode::NOT_FOUND, ..error })
+    }
+}
+
+/// Runs work that would hold up other connections. A panic in it fails its request alone.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| {
+        Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "this request hit an internal error"))
+    })
+}
+
+async fn health(app: State<Arc<App>>) -> Result<axum::Json<serde_json::Value>> {
+    app.model.health()?;
+    Ok(axum::Json(serde_json::json!({"status": "ok"})))
+}
+
+async fn no_route(request: Request) -> ApiError {
+    refuse(StatusCode::NOT_FOUND, request)
+}
+
+async fn wrong_method(request: Request) -> ApiError {
+    refuse(StatusCode::METHOD_NOT_ALLOWED, request)
+}
+
+fn refuse(status: StatusCode, request: Request) -> ApiError {
+    let message =
+        format!("there is no route {} {}", request.method(), excerpt(request.uri().path()));
+    body::discard(request.into_body().into_data_stream());
+    ApiError::new(status, message)
+}

@@ -1,0 +1,207 @@
+//! Receives and parses bodies within a fixed amount of memory, however many arrive at once.
+//!
+//! A request leases room for its bytes before it reads them, and then room to work on them. The two
+//! come from separate pools and always in that order, so requests cannot deadlock.
+
+use std::sync::Arc;
+
+use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use crate::app::{App, blocking};
+use crate::error::{ApiError, Result};
+use crate::json::{self, Object};
+use crate::limits;
+
+/// A body this small takes no lease, so it never waits behind a slow upload.
+const SMALL_BODY: usize = 64 << 10;
+/// The same for the room to work in; the number of blocking threads bounds the sum.
+const SMALL_WORK: usize = 256 << 10;
+/// A parsed value or key, with the slack of the list or map that holds it.
+const BYTES_PER_VALUE: usize = 96;
+/// The tokenizer's need for each byte of text, and the most text that it is counted for.
+const TOKENIZER_BYTES: usize = 48;
+const TOKENIZER_TEXT: usize = 256 << 10;
+
+pub type Lease = OwnedSemaphorePermit;
+
+struct Pool {
+    free: Arc<Semaphore>,
+    bytes: usize,
+}
+
+impl Pool {
+    fn new(bytes: usize) -> Self {
+        Self { free: Arc::new(Semaphore::new(bytes)), bytes }
+    }
+
+    async fn lease(&self, bytes: usize) -> Option<Lease> {
+        self.free.clone().acquire_many_owned(bytes.min(self.bytes) as u32).await.ok()
+    }
+}
+
+pub struct RequestMemory {
+    bodies: Pool,
+    work: Pool,
+}
+
+/// A whole body, which counts against the server's memory until it is dropped.
+#[derive(Default)]
+pub struct Received {
+    pub bytes: Vec<u8>,
+    lease: Option<Lease>,
+}
+
+impl RequestMemory {
+    pub fn new(bytes: usize) -> Self {
+        Self { bodies: Pool::new(bytes / 4), work: Pool::new(bytes / 4 * 3) }
+    }
+
+    pub fn body_limit(&self) -> usize {
+        self.bodies.bytes
+    }
+
+    /// More room for a request that already has some, and so must not wait.
+    pub fn lease_more(&self, bytes: usize) -> Result<Lease> {
+        let lease = self.work.free.clone().try_acquire_many_owned(bytes as u32);
+        lease.map_err(|_| kiln::Error::Busy.into())
+    }
+
+    pub async fn receive(&self, body: Body) -> Result<Received> {
+        let declared = body.size_hint().exact().map(|bytes| bytes as usize);
+        let mut chunks = body.into_data_stream();
+        let received = timeout(limits::BODY_TIME, self.collect(&mut chunks, declared)).await;
+        received.unwrap_or_else(|_| Err(too_slow())).inspect_err(|_| discard(chunks))
+    }
+
+    async fn collect(
+        &self,
+        chunks: &mut BodyDataStream,
+        declared: Option<usize>,
+    ) -> Result<Received> {
+        let limit = self.body_limit();
+        let too_large = || too_large(format!("the body is over the limit of {limit} bytes"));
+        if declared.is_some_and(|bytes| bytes > limit) {
+            return Err(too_large());
+        }
+        let mut body = Received::default();
+        while let Some(chunk) =
+            timeout(limits::BODY_PAUSE, chunks.next()).await.map_err(|_| too_slow())?
+        {
+            let chunk = chunk.map_err(|reason| ApiError::invalid("body", reason))?;
+            let length = body.bytes.len() + chunk.len();
+            if length > limit {
+                return Err(too_large());
+            }
+            if length > SMALL_BODY && body.lease.is_none() {
+                let room = declared.unwrap_or(limit);
+                body.lease = self.bodies.lease(room).await;
+                body.bytes.reserve_exact(room.saturating_sub(body.bytes.len()));
+            }
+            body.bytes.extend_from_slice(&chunk);
+        }
+        Ok(body)
+    }
+
+    async fn room_to_parse(&self, bytes: usize, values: usize) -> Result<Option<Lease>> {
+        // The parsed strings, and their copies in the messages.
+        let strings = 2 * bytes;
+        let most = (self.work.bytes - strings) / BYTES_PER_VALUE;
+        if values > most {
+            return Err(too_large(format!(
+                "the body has {values} JSON values; the limit is {most}"
+            )));
+        }
+        let need = strings + values * BYTES_PER_VALUE + bytes.min(TOKENIZER_TEXT) * TOKENIZER_BYTES;
+        Ok(if need > SMALL_WORK { self.work.lease(need).await } else { None })
+    }
+}
+
+fn too_large(message: String) -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large")
+}
+
+fn too_slow() -> ApiError {
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time")
+}
+
+/// Reads on behind a refusal. Most clients send everything before they listen, and would see a
+/// broken connection instead of the answer.
+pub fn discard(chunks: BodyDataStream) {
+    tokio::spawn(timeout(limits::BODY_PAUSE, chunks.all(|chunk| async move { chunk.is_ok() })));
+}
+
+/// A body that is within the limits, with room leased to parse it.
+pub struct JsonBody {
+    app: Arc<App>,
+    received: Received,
+    room: Option<Lease>,
+}
+
+impl FromRequest<Arc<App>> for JsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let mut received = app.memory.receive(request.into_body()).await?;
+        let (values, received) =
+            blocking(move || Ok((json::scan(&mut received.bytes)?, received))).await?;
+        let room = app.memory.room_to_parse(received.bytes.len(), values).await?;
+        Ok(Self { app: app.clone(), received, room })
+    }
+}
+
+impl JsonBody {
+    /// Parses the body and hands it to `read`, on a thread that may block.
+    pub async fn read<T: Send + 'static>(
+        self,
+        read: impl FnOnce(&App, &Object) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Self { app, received, room } = self;
+        blocking(move || {
+            let _room = room;
+            let value = serde_json::from_slice(&received.bytes)
+                .map_err(|reason| ApiError::invalid("body", format!("not valid JSON: {reason}")))?;
+            drop(received);
+            read(&app, &Object::root(&value)?)
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    const LIMIT: usize = 1 << 20;
+
+    fn body(bytes: usize) -> Body {
+        Body::from(vec![b' '; bytes])
+    }
+
+    #[tokio::test]
+    async fn a_large_body_waits_for_room_and_a_small_one_does_not() {
+        let memory = RequestMemory::new(4 * LIMIT);
+        let first = memory.receive(body(LIMIT)).await.unwrap();
+        let mut second = Box::pin(memory.receive(body(LIMIT / 2)));
+        assert!(second.as_mut().now_or_never().is_none());
+        assert!(memory.receive(body(SMALL_BODY)).now_or_never().is_some());
+        drop(first);
+        assert_eq!(second.await.unwrap().bytes.len(), LIMIT / 2);
+    }
+
+    #[tokio::test]
+    async fn the_limit_holds_with_and_without_a_declared_length() {
+        let memory = RequestMemory::new(4 * LIMIT);
+        let undeclared = Body::from_stream(body(LIMIT + 1).into_data_stream());
+        for body in [body(LIMIT + 1), undeclared] {
+            let error = memory.receive(body).await.err().unwrap();
+            assert_eq!(error.status, StatusCode::PAYLOAD_TOO_LARGE);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The one request that every API maps onto, and the loop that turns its events into a reply.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::response::Response;
+use axum::routing::{MethodRouter, post};
+use futures_util::stream;
+use kiln::{
+    ChatOptions, Event, FinishReason, GenerateOptions, Generation, Message, Model, OutputFormat,
+    Prompt, Usage,
+};
+use tokio::time::{Instant, timeout_at};
+
+use crate::app::App;
+use crate::body::JsonBody;
+use crate::error::{ApiError, Result};
+use crate::exchange::Exchange;
+use crate::json::Object;
+use crate::request::{Reader, Spellings};
+use crate::sse::{self, Frames};
+
+pub enum Input {
+    Chat(Vec<Message>, ChatOptions),
+    Prompts(Vec<Prompt>, Option<OutputFormat>),
+}
+
+pub struct Job {
+    pub input: Input,
+    pub options: GenerateOptions,
+    pub reply: Box<dyn Reply>,
+}
+
+/// Writes a generation's events in one API's form. `stream` is where the frames go if the client
+/// asked for a stream; otherwise everything is kept for [`Reply::whole`].
+pub trait Reply: Send {
+    fn begin(&mut self, _stream: &mut Frames) {}
+
+    fn event(&mut self, choice: usize, event: Event, stream: Option<&mut Frames>);
+
+    fn keep_alive(&mut self, stream: &mut Frames) {
+        stream.keep_alive();
+    }
+
+    fn end(&mut self, usage: Usage, stream: &mut Frames);
+
+    /// Ends a stream that has already been answered with 200.
+    fn fail(&mut self, error: &ApiError, stream: &mut Frames) {
+        stream.data(&error.openai_body());
+        stream.done();
+    }
+
+    fn whole(self: Box<Self>, usage: Usage) -> Response;
+}
+
+/// Reads one API's request.
+pub type ReadJob = fn(&mut Reader, &Object) -> Result<Job>;
+
+pub fn route(read: ReadJob) -> MethodRouter<Arc<App>> {
+    post(move |Extension(exchange): Extension<Arc<Exchange>>, body: JsonBody| async move {
+        let run = body.read(move |app, request| Run::start(app, request, read, exchange)).await?;
+        if run.streams { Ok(run.stream()) } else { run.whole().await }
+    })
+}
+
+/// A job that the engine has accepted. Dropping it cancels the work.
+struct Run {
+    generation: Generation,
+    reply: Box<dyn Reply>,
+    streams: bool,
+    shows_stop_string: bool,
+    /// Of each prompt.
+    choices: usize,
+    usage: Usage,
+    exchange: Arc<Exchange>,
+}
+
+impl Run {
+    fn start(app: &App, request: &Object, read: ReadJob, exchange: Arc<Exchange>) -> Result<Self> {
+        let mut reader = Reader::new(app);
+        let streams = request.or_default("stream")?;
+        let shows_stop_string = request.or_default("include_stop_str_in_output")?;
+        let Job { input, options, reply } = read(&mut reader, request)?;
+        let generation = submit(&app.model, input, &options, &reader.spellings)?;
+        exchange.record().ending = Some("cancelled");
+        let (choices, usage) = (options.choices, Usage::default());
+        Ok(Self { generation, reply, streams, shows_stop_string, choices, usage, exchange })
+    }
+
+    async fn whole(mut self) -> Result<Response> {
+        while self.step(None).await? {}
+        Ok(self.reply.whole(self.usage))
+    }
+
+    fn stream(mut self) -> Response {
+        let mut opening = Frames::default();
+        self.reply.begin(&mut opening);
+        sse::response(stream::unfold(Some((self, opening)), |state| async {
+            let (mut run, mut frames) = state?;
+            let goes_on = run.fill(&mut frames).await;
+            Some((frames, goes_on.then(|| (run, Frames::default()))))
+        }))
+    }
+
+    /// Waits until there is something to send. Returns whether more will follow.
+    async fn fill(&mut self, frames: &mut Frames) -> bool {
+        let deadline = Instant::now() + sse::KEEP_ALIVE;
+        while frames.is_empty() {
+            match timeout_at(deadline, self.step(Some(frames))).await {
+                Err(_silence) => self.reply.keep_alive(frames),
+                Ok(Ok(true)) => {}
+                Ok(Ok(false)) => {
+                    self.reply.end(self.usage, frames);
+                    return false;
+                }
+                Ok(Err(error)) => {
+                    self.reply.fail(&error, frames);
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// Passes one event to the reply, if there is one more.
+    async fn step(&mut self, mut stream: Option<&mut Frames>) -> Result<bool> {
+        let Some(update) = self.generation.next_update().await else { return Ok(false) };
+        let update = update.inspect_err(|_| self.exchange.record().ending = Some("failed"))?;
+        self.note(update.choice, &update.event);
+        if self.shows_stop_string
+            && let Event::Finished(FinishReason::StopString(stop), _) = &update.event
+        {
+            self.reply.event(update.choice, Event::Text(stop.clone()), stream.as_deref_mut());
+        }
+        self.reply.event(update.choice, update.event, stream);
+        Ok(true)
+    }
+
+    fn note(&mut self, choice: usize, event: &Event) {
+        let (mut record, now) = (self.exchange.record(), self.exchange.elapsed());
+        if let Event::Started(usage) = event {
+            record.admitted.get_or_insert(now);
+            // A prompt counts once, however many choices it has.
+            if choice.is_multiple_of(self.choices) {
+                self.usage.prompt_tokens += usage.prompt_tokens;
+                self.usage.cached_tokens += usage.cached_tokens;
+            }
+        } else {
+            record.first_token.get_or_insert(now);
+        }
+        if let Event::Finished(reason, usage) = event {
+            self.usage.output_tokens += usage.output_tokens;
+            self.usage.thinking_tokens += usage.thinking_tokens;
+            record.ending = Some(crate::api::finish_reason(reason));
+        }
+        record.usage = Some(self.usage);
+    }
+}
+
+fn submit(
+    model: &Model,
+    input: Input,
+    options: &GenerateOptions,
+    spellings: &Spellings,
+) -> Result<Generation> {
+    match input {
+        Input::Chat(messages, chat) => model.chat(&messages, &chat, options),
+        Input::Prompts(prompts, format) => model.complete(&prompts, format, options),
+    }
+    .map_err(|error| spellings.explain(error))
+}

@@ -1,0 +1,202 @@
+//! The socket, its connections and the shutdown.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use kiln::Model;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
+use crate::access::Access;
+use crate::app::App;
+use crate::{Options, limits};
+
+/// Why a server did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    #[error("cannot find the host '{0}'; give --host an address of this machine")]
+    UnknownHost(String),
+    #[error(
+        "--host {0} lets other machines use this server; \
+         set --api-key, or pass --allow-no-api-key if the network is trusted"
+    )]
+    OpenBind(String),
+    #[error("port {} is already in use on {}; stop what uses it, or choose another --port", .0.port(), .0.ip())]
+    PortInUse(SocketAddr),
+    #[error("cannot listen on {address}: {reason}; choose another --host or --port")]
+    Listen { address: SocketAddr, reason: io::Error },
+    #[error("{flag} must be {expected}")]
+    BadOption { flag: &'static str, expected: &'static str },
+    #[error("cannot start the server: {0}")]
+    System(io::Error),
+}
+
+/// A server that has its address. It refuses connections until it also has a model.
+pub struct Server {
+    socket: TcpSocket,
+    address: SocketAddr,
+    access: Access,
+    options: Options,
+}
+
+impl Server {
+    /// Checks the options and takes the port. Call it first, because a model loads slowly.
+    pub fn bind(options: Options) -> Result<Self, StartError> {
+        let address = resolve(&options)?;
+        let access = Access::new(&options, address.ip())?;
+        let socket = bound_socket(address).map_err(|reason| listen_error(address, reason))?;
+        let address = socket.local_addr().map_err(StartError::System)?;
+        Ok(Self { socket, address, access, options })
+    }
+
+    /// Serves until SIGINT or SIGTERM, and then until the running requests have finished or a
+    /// second signal comes.
+    pub fn serve(self, model: Model) -> Result<(), StartError> {
+        // The cores belong to the engine; these threads only move bytes.
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(2)
+            .max_blocking_threads(limits::BLOCKING_THREADS)
+            .thread_name("kiln-http")
+            // Schemas and templates are compiled by recursion.
+            .thread_stack_size(16 << 20)
+            .enable_all()
+            .build()
+            .map_err(StartError::System)?;
+        let outcome = runtime.block_on(self.run(model));
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    }
+
+    async fn run(self, model: Model) -> Result<(), StartError> {
+        let Self { socket, address, access, options } = self;
+        let mut signals = Signals::new().map_err(StartError::System)?;
+        let backlog = limits::CONNECTIONS as u32;
+        let listener = socket.listen(backlog).map_err(|reason| listen_error(address, reason))?;
+        let app = App::new(model, &options);
+        tracing::info!("serving {} at http://{address}", app.name);
+        let router = app.into_router(access);
+
+        let places = Arc::new(Semaphore::new(limits::CONNECTIONS));
+        let closing = watch::Sender::new(());
+        loop {
+            tokio::select! {
+                (stream, place) = accept(&listener, &places) => {
+                    tokio::spawn(converse(stream, router.clone(), closing.subscribe(), place));
+                }
+                () = signals.next() => break,
+            }
+        }
+
+        drop(listener);
+        tracing::info!("stopping when the running requests finish; signal again to stop now");
+        closing.send_replace(());
+        tokio::select! {
+            () = closing.closed() => {}
+            () = signals.next() => {}
+            () = tokio::time::sleep(limits::SHUTDOWN_TIME) => {}
+        }
+        Ok(())
+    }
+}
+
+fn resolve(options: &Options) -> Result<SocketAddr, StartError> {
+    let host = options.host.trim_matches(['[', ']']);
+    // `localhost` is also ::1, but clients are usually pointed at 127.0.0.1.
+    let address = (host, options.port).to_socket_addrs().ok();
+    address
+        .and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6))
+        .ok_or_else(|| StartError::UnknownHost(options.host.clone()))
+}
+
+fn bound_socket(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+fn listen_error(address: SocketAddr, reason: io::Error) -> StartError {
+    match reason.kind() {
+        io::ErrorKind::AddrInUse => StartError::PortInUse(address),
+        _ => StartError::Listen { address, reason },
+    }
+}
+
+async fn accept(
+    listener: &TcpListener,
+    places: &Arc<Semaphore>,
+) -> (TcpStream, OwnedSemaphorePermit) {
+    let place = places.clone().acquire_owned().await.expect("the semaphore is never closed");
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return (stream, place),
+            // Out of file descriptors, most likely, until another connection closes.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+/// Serves one connection. When its client leaves, hyper drops the handler or the response's
+/// stream, and with it the generation.
+async fn converse(
+    stream: TcpStream,
+    router: Router,
+    mut closing: watch::Receiver<()>,
+    _place: OwnedSemaphorePermit,
+) {
+    // An error here or below means that the client has gone, which its request's log line says.
+    stream.set_nodelay(true).ok();
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(limits::HEAD_TIME)
+            .max_buf_size(limits::HEAD_BYTES)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
+    );
+    tokio::select! {
+        _ = connection.as_mut() => return,
+        _ = closing.changed() => connection.as_mut().graceful_shutdown(),
+    }
+    connection.await.ok();
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        let interrupt = signal(SignalKind::interrupt())?;
+        Ok(Self { interrupt, terminate: signal(SignalKind::terminate())? })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_port_is_named() {
+        let holder = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = holder.local_addr().unwrap().port();
+        let error = Server::bind(Options { port, ..Options::default() }).err().unwrap();
+        assert!(error.to_string().starts_with(&format!("port {port} is already in use")));
+    }
+}

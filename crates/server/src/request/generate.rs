@@ -1,0 +1,76 @@
+//! The options that every route takes for how to generate and when to stop.
+
+use kiln::{GenerateOptions, Model};
+
+use super::{Reader, refuse_unsupported, sampling, unsupported};
+use crate::error::Result;
+use crate::json::{Field, Object};
+use crate::limits;
+
+impl Reader<'_> {
+    /// `max_tokens` is as the API has read it, because each has its own name, range and default.
+    pub fn generate_options(
+        &self,
+        request: &Object,
+        max_tokens: Option<usize>,
+    ) -> Result<GenerateOptions> {
+        let model = &self.app.model;
+        refuse_unsupported(request, unsupported::EVERYWHERE)?;
+        let mut options = model.default_options();
+        sampling::read(model, request, &mut options.sampling)?;
+        options.seed = seed(request)?;
+        options.choices = request.within("n", 1..=limits::CHOICES)?.unwrap_or(1);
+        if request.optional("best_of")?.is_some_and(|best_of: usize| best_of != options.choices) {
+            return Err(request.invalid("best_of", "is not supported, unless it equals n"));
+        }
+        options.max_tokens = max_tokens;
+        let most = max_tokens.unwrap_or(usize::MAX);
+        options.min_tokens = request.within("min_tokens", 0..=most)?.unwrap_or(0);
+        options.stop = stop_strings(request.field("stop"))?;
+        if let Some(ids) = request.field("stop_token_ids") {
+            options.stop_tokens = token_ids(model, &ids)?;
+        }
+        options.ignore_end_tokens = request.or_default("ignore_eos")?;
+        Ok(options)
+    }
+}
+
+/// -1 asks for a random seed, as in vLLM and llama.cpp.
+fn seed(request: &Object) -> Result<Option<u64>> {
+    let Some(field) = request.field("seed") else { return Ok(None) };
+    match field.integer()? {
+        -1 => Ok(None),
+        seed if (i64::MIN.into()..=u64::MAX.into()).contains(&seed) => Ok(Some(seed as u64)),
+        _ => Err(field.expected("a 64-bit integer")),
+    }
+}
+
+/// One string or a list. An empty string stops nothing.
+pub fn stop_strings(field: Option<Field>) -> Result<Vec<String>> {
+    let Some(field) = field else { return Ok(Vec::new()) };
+    let mut stops: Vec<String> = match field.value.as_str() {
+        Some(stop) => vec![stop.into()],
+        None => field.list(limits::STOP_STRINGS)?,
+    };
+    if stops.iter().any(|stop| stop.len() > limits::STOP_STRING_BYTES) {
+        let most = limits::STOP_STRING_BYTES;
+        return Err(field.invalid(format!("a stop string may have at most {most} bytes")));
+    }
+    stops.retain(|stop| !stop.is_empty());
+    Ok(stops)
+}
+
+pub fn token_ids(model: &Model, field: &Field) -> Result<Vec<u32>> {
+    let (ids, vocabulary): (Vec<u32>, _) = (field.read()?, model.info().vocabulary);
+    match ids.iter().find(|&&id| id as usize >= vocabulary) {
+        Some(id) => {
+            Err(field.invalid(format!("token {id} is outside the vocabulary of {vocabulary}")))
+        }
+        None => Ok(ids),
+    }
+}
+
+/// How many of the likeliest tokens to report.
+pub fn logprob_count(request: &Object, key: &str) -> Result<Option<usize>> {
+    request.within(key, 0..=limits::TOP_LOGPROBS)
+}
