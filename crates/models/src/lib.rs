@@ -8,6 +8,7 @@ mod families;
 #[cfg(feature = "fixtures")]
 pub mod fixtures;
 mod source;
+pub mod speech;
 
 use families::Family;
 use kiln_checkpoint::hub::Hub;
@@ -32,6 +33,8 @@ pub struct Model {
     pub context_length: usize,
     /// Its name for people, such as `Gemma 3`.
     pub family: &'static str,
+    /// Present if it turns speech into text.
+    pub speech: Option<speech::Speech>,
 }
 
 /// The hub that the environment names. It downloads no weights of an unknown architecture.
@@ -66,5 +69,6 @@ fn build_from(checkpoint: &Checkpoint, weights: &Weights, options: &Options) -> 
         network: network.finish(),
         context_length: outline.context_length,
         family: family.name,
+        speech: outline.speech,
     })
 }

@@ -1,6 +1,7 @@
 //! What a family is built from, and what it reports back.
 
 use crate::Options;
+use crate::speech::Speech;
 use kiln_checkpoint::{Checkpoint, Config, Result, Weights};
 use kiln_program::op::Visibility;
 
@@ -8,6 +9,8 @@ use kiln_program::op::Visibility;
 #[derive(Clone)]
 pub struct Source<'a> {
     pub config: Config,
+    /// generation_config.json.
+    pub generation: Config,
     /// The top of the tensor names.
     pub root: Weights<'a>,
     /// The embeddings, the layers and the last norm.
@@ -35,12 +38,14 @@ pub struct Media {
 #[derive(Clone, Debug)]
 pub struct Outline {
     pub context_length: usize,
+    pub speech: Option<Speech>,
 }
 
 impl<'a> Source<'a> {
     pub fn new(checkpoint: &Checkpoint, root: &Weights<'a>, options: &Options) -> Self {
         Self {
             config: checkpoint.config().clone(),
+            generation: checkpoint.generation_config().clone(),
             root: root.clone(),
             body: root.at("model"),
             head: root.at("lm_head"),

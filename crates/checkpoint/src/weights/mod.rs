@@ -75,7 +75,12 @@ impl<'a> Weights<'a> {
     #[must_use]
     pub fn at_any(&self, mlx_name: &str, others: &[&str]) -> Self {
         let mut names = std::iter::once(mlx_name).chain(others.iter().copied());
-        let stored = names.find(|name| self.has(name)).unwrap_or(mlx_name);
+        self.renamed(mlx_name, names.find(|name| self.has(name)).unwrap_or(mlx_name))
+    }
+
+    /// What MLX calls `mlx_name`, and this checkpoint `stored`.
+    #[must_use]
+    pub fn renamed(&self, mlx_name: &str, stored: &str) -> Self {
         Self {
             stored_prefix: self.stored_name(stored),
             mlx_prefix: self.mlx_name(mlx_name),
@@ -164,6 +169,11 @@ impl<'a> Weights<'a> {
         };
         self.export_vector(name, shape, &vector);
         Ok(vector)
+    }
+
+    /// A small tensor of indices, of any shape.
+    pub fn integers(&self, name: &str) -> Result<Vec<usize>> {
+        stored::integers(self.take(name)?)
     }
 
     /// Says what MLX's layout has under a tensor's name. To be quantized, that ends in `weight`.

@@ -22,6 +22,19 @@ pub(super) fn vector(tensor: &Tensor, shape: &[usize]) -> Result<Vector> {
     Ok(vector)
 }
 
+pub(super) fn integers(tensor: &Tensor) -> Result<Vec<usize>> {
+    let size = tensor.dtype.bitsize().div_ceil(8);
+    let mut bytes = vec![0; tensor.shape.iter().product::<usize>() * size];
+    tensor.read(0, &mut bytes)?;
+    let is_integer = matches!(tensor.dtype, Dtype::I32 | Dtype::U32 | Dtype::I64 | Dtype::U64);
+    if !is_integer {
+        // Some converters cast every tensor to the model's float type.
+        return Ok(vector(tensor, &tensor.shape)?.iter().map(|&number| number as usize).collect());
+    }
+    let number = |bytes: &[u8]| bytes.iter().rfold(0, |high, &byte| high << 8 | usize::from(byte));
+    Ok(bytes.chunks(size).map(number).collect())
+}
+
 pub(super) fn floats(tensor: &Tensor, shape: &[usize]) -> Result<Matrix> {
     let format = Format::Float(tensor.float_type()?);
     tensor.expect_shape(shape, CONFIG)?;

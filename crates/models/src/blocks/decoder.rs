@@ -1,6 +1,6 @@
 //! What every decoder has around its layers: the embedding, the context length and the head.
 
-use super::layer_types::SLIDING;
+use super::layer_types::{FULL, SLIDING};
 use super::linear::is_copy;
 use super::norm::RmsNorms;
 use super::rope::RopeSettings;
@@ -12,6 +12,8 @@ use serde_json::json;
 
 /// Beyond this, an f32 cannot hold a position.
 const MAX_CONTEXT: usize = 1 << 24;
+/// Several times what the deepest models have.
+const MAX_LAYERS: usize = 1024;
 
 pub struct Decoder<'a> {
     pub p: Builder<'a>,
@@ -57,6 +59,9 @@ impl<'a> Decoder<'a> {
         let common = json!({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000});
         let config = source.config.with_defaults(defaults).with_defaults(common);
         config.only("is_causal", true)?;
+        if config.size("num_hidden_layers")? > MAX_LAYERS {
+            return Err(config.error("num_hidden_layers", format!("is above {MAX_LAYERS}")));
+        }
         let rope = RopeSettings::read(&config)?;
         let shape = [config.size("vocab_size")?, config.size("hidden_size")?];
         Ok(Self {
@@ -85,6 +90,13 @@ impl<'a> Decoder<'a> {
     /// Sets a field of the decoder's config in a converted copy.
     pub fn export_setting(&self, key: &str, value: impl Into<serde_json::Value>) {
         self.source.root.export_setting(&self.config, key, value);
+    }
+
+    /// mlx-lm finds the full-attention layers by an interval, which transformers no longer saves.
+    pub fn export_interval(&self, key: &str, layer_types: &[&str]) {
+        if let Some(first) = layer_types.iter().position(|&kind| kind == FULL) {
+            self.export_setting(key, first + 1);
+        }
     }
 
     /// The pages for a layer of that kind. A window that no sequence can outgrow is none.
@@ -126,6 +138,7 @@ impl<'a> Decoder<'a> {
         mix: impl Fn(&mut Self, &Layer, Stream) -> Result<Value>,
         feed_forward: impl Fn(&mut Self, &Layer, Stream) -> Result<Value>,
     ) -> Result<Outline> {
+        self.config.only("per_layer_config", json!({}))?;
         let (layers, deep_stack) = (self.layers()?, self.source.media.deep_stack_layers);
         let mut x = self.embed(1.0)?;
         for layer in &layers {
@@ -155,8 +168,8 @@ impl<'a> Decoder<'a> {
         let head = Projection { activation: self.head_activation, ..self.head()?.into() };
         let logits = self.p.linear(normed, head, None)?;
         self.p.set_logits(logits)?;
-        self.export_rope()?;
-        Ok(Outline { context_length: self.context_length })
+        self.export_rope(&self.rope)?;
+        Ok(Outline { context_length: self.context_length, speech: None })
     }
 
     /// As in transformers, a stored head that differs from the embeddings overrules a tie.
@@ -174,8 +187,8 @@ impl<'a> Decoder<'a> {
     }
 
     /// Most of mlx-lm's families read only the older spelling, and would fall back on a default.
-    fn export_rope(&self) -> Result<()> {
-        let rope = self.rope.config();
+    pub fn export_rope(&self, rope: &RopeSettings) -> Result<()> {
+        let rope = rope.config();
         if rope.has("rope_theta") {
             self.export_setting("rope_theta", rope.get::<f64>("rope_theta")?);
             if rope.has("factor") || rope.has("short_factor") {

@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod decoder;
+pub mod encoder;
 pub mod experts;
 pub mod latent_attention;
 pub mod layer_types;

@@ -7,10 +7,11 @@ mod gpt_oss;
 mod lfm2;
 mod llama;
 mod phi3;
-mod qwen;
+pub mod qwen;
 mod qwen3_5;
 
 use crate::source::{Outline, Source};
+use crate::speech::{qwen3_asr, whisper};
 use kiln_checkpoint::{Config, Result};
 use kiln_program::NetworkBuilder;
 
@@ -37,12 +38,15 @@ const FAMILIES: &[Family] = &[
     family("gemma3_text", "Gemma 3", gemma3::text),
     family("gemma4", "Gemma 4", gemma4::multimodal),
     family("gemma4_text", "Gemma 4", gemma4::text),
+    family("gemma4_unified", "Gemma 4", gemma4::unified),
     family("deepseek_v2", "DeepSeek-V2", deepseek::v2),
     family("deepseek_v3", "DeepSeek-V3", deepseek::v3),
     family("glm4_moe_lite", "GLM-4.7-Flash", deepseek::glm4_moe_lite),
     family("gpt_oss", "gpt-oss", gpt_oss::build),
     family("phi3", "Phi-3", phi3::build),
     family("lfm2", "LFM2", lfm2::build),
+    family("whisper", "Whisper", whisper::build),
+    family("qwen3_asr", "Qwen3-ASR", qwen3_asr::build),
 ];
 
 const fn family(model_type: &'static str, name: &'static str, build: Build) -> Family {
