@@ -13,6 +13,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+
 from harness import KILN, PATIENCE_SECONDS, ROOT, SMOL
 from tiny_models import write_hybrid
 

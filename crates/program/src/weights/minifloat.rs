@@ -4,7 +4,7 @@
 pub const E2M1: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
-/// An 8-bit E4M3 number. As in MLX, the code for NaN reads as 480.
+/// An 8-bit E4M3 number. No quantizer writes the code for NaN, which reads as 480.
 pub fn e4m3(code: u8) -> f32 {
     let (exponent, mantissa) = (u32::from(code >> 3 & 15), u32::from(code & 7));
     let magnitude = match exponent {
