@@ -30,8 +30,8 @@ fn inspect(request: &Value) -> Outcome<Value> {
     let folder = Path::new(text(&request["folder"]));
     let tokenizer = Tokenizer::from_folder(folder)?;
     if let Some(text) = request["text"].as_str() {
-        let tokens = tokenizer.encode(text)?;
-        return Ok(json!({"tokens": tokens, "text": tokenizer.decode(&tokens)}));
+        let (tokens, bare) = (tokenizer.encode(text)?, tokenizer.encode_bare(text)?);
+        return Ok(json!({"tokens": tokens, "bare": bare, "text": tokenizer.decode(&tokens)}));
     }
     let template = ChatTemplate::from_folder(folder, &tokenizer)?;
     let messages: Vec<Message> = items(&request["messages"]).map(message).collect();

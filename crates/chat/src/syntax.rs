@@ -112,26 +112,25 @@ pub(crate) enum CallSyntax {
 impl CallSyntax {
     /// The syntax in which a template has rendered a call of the tool `name`.
     pub fn recognise(rendered: &str, name: &str) -> Option<Self> {
-        let object = format!("{{\"name\": \"{name}\"");
+        let object = format!("{{\"name\":\"{name}\"");
         let separator = deepseek::SEPARATOR;
+        let line_breaks = rendered.contains(&format!("{name}\n"));
         let signs = [
             (format!("to=functions.{name}"), Self::Harmony),
-            (format!("{}\n{}{name}>", tags::CALL, xml::FUNCTION), Self::QwenXml),
-            (format!("{}{name}\n{}", tags::CALL, glm::KEY), Self::Glm { line_breaks: true }),
-            (format!("{}{name}{}", tags::CALL, glm::KEY), Self::Glm { line_breaks: false }),
-            (format!("{}\n{object}", tags::CALL), Self::Hermes),
+            (format!("{}{}{name}>", tags::CALL, xml::FUNCTION), Self::QwenXml),
+            (format!("{}{name}{}", tags::CALL, glm::KEY), Self::Glm { line_breaks }),
             (format!("{}{object}", tags::CALL), Self::Hermes),
             (format!("{}call:{name}{{", gemma::CALL), Self::Gemma),
             (format!("{}[{object}", mistral::CALLS), Self::MistralList),
-            (format!("{} [{object}", mistral::CALLS), Self::MistralList),
             (format!("{name}{}", mistral::ID), Self::Mistral { ids: true }),
             (format!("{name}{}", mistral::ARGUMENTS), Self::Mistral { ids: false }),
-            (format!("{separator}{name}\n```"), Self::DeepSeek { fenced: true }),
+            (format!("{separator}{name}```"), Self::DeepSeek { fenced: true }),
             (format!("{name}{separator}"), Self::DeepSeek { fenced: false }),
             (format!("{}[{name}(", python::CALLS), Self::Python),
-            (format!("{object}, \"parameters\""), Self::Llama),
+            (format!("{object},\"parameters\""), Self::Llama),
         ];
-        signs.into_iter().find(|(sign, _)| rendered.contains(sign)).map(|(_, syntax)| syntax)
+        let compact: String = rendered.split_whitespace().collect();
+        signs.into_iter().find(|(sign, _)| compact.contains(sign)).map(|(_, syntax)| syntax)
     }
 
     /// The marker before a call, or before a group of calls.

@@ -69,15 +69,17 @@ impl Lark<'_> {
 
     /// An expression for any text up to and including `end`.
     pub fn text_until(&mut self, end: &str) -> String {
+        // A line break before the marker is the model's habit, which the parser does not demand.
+        let end = end.trim_start();
         let ending = self.literal(end);
         if ending == quoted(end) {
             return self.rule_with("[lazy]", &format!("/(?s:.*)/ {ending}"));
         }
         // Spelled out, the marker would end the text for the parser but not for the grammar.
-        let spelled = quoted(end.trim_start());
+        let spelled = quoted(end);
         let terminal = format!("TEXT{}", self.rules.len());
         self.rules.push(format!("{terminal}: /(?s:.*)/ & ~(/(?s:.*)/ {spelled} /(?s:.*)/)\n"));
-        format!("{terminal} {}", self.literal(end.trim_start()))
+        format!("{terminal} {ending}")
     }
 
     fn format(&mut self, format: &OutputFormat) -> std::result::Result<String, String> {

@@ -53,8 +53,7 @@ impl Guides {
             vocabulary: self.0.clone(),
             plan: plan.clone(),
             text: Vec::new(),
-            state: State { phase, text_length: 0, matched: 0 },
-            history: Vec::new(),
+            phase,
         }))
     }
 }
@@ -72,14 +71,6 @@ enum Phase {
     },
     Answer,
     Ended,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct State {
-    phase: Phase,
-    text_length: usize,
-    /// How many tokens the matcher has taken.
-    matched: usize,
 }
 
 struct Grammar(Matcher);
@@ -101,9 +92,7 @@ pub struct Guide {
     closing: Vec<u32>,
     /// The reply's bytes before its answer.
     text: Vec<u8>,
-    state: State,
-    /// The state before each accepted token.
-    history: Vec<State>,
+    phase: Phase,
 }
 
 impl Guide {
@@ -113,7 +102,7 @@ impl Guide {
         let size = self.vocabulary.size;
         let mut mask = vec![0; size.div_ceil(32)];
         let allow = |mask: &mut [u32], token: u32| mask[token as usize / 32] |= 1 << (token % 32);
-        match (self.phase(), &mut self.matcher) {
+        match (self.phase_within_budget(), &mut self.matcher) {
             (Phase::Ended, _) => {
                 self.vocabulary.end_tokens.iter().for_each(|&token| allow(&mut mask, token));
             }
@@ -149,14 +138,13 @@ impl Guide {
 
     /// Takes a token that the mask allowed.
     pub fn accept(&mut self, token: u32) -> Result<()> {
-        let before = self.state;
+        let earlier_bytes = self.text.len();
         let (open, close) = self.plan.0.thinking.map_or(("", ""), |tags| (tags.open, tags.close));
-        let phase = self.phase();
+        let phase = self.phase_within_budget();
         if !matches!(phase, Phase::Answer | Phase::Ended) {
             self.text.extend_from_slice(self.vocabulary.tokenizer.token_bytes(token));
-            self.state.text_length = self.text.len();
         }
-        self.state.phase = match phase {
+        self.phase = match phase {
             // Without a grammar, a reply may go on past an end token that its request ignores.
             _ if self.matcher.is_some() && self.vocabulary.end_tokens.contains(&token) => {
                 Phase::Ended
@@ -170,7 +158,7 @@ impl Guide {
                 }
             }
             Phase::Thinking { tokens } => {
-                let recent = &self.text[before.text_length.saturating_sub(close.len())..];
+                let recent = &self.text[earlier_bytes.saturating_sub(close.len())..];
                 if recent.windows(close.len()).any(|window| window == close.as_bytes()) {
                     self.end_thinking()?
                 } else {
@@ -182,31 +170,17 @@ impl Guide {
             Phase::Answer => self.feed(token).map(|()| Phase::Answer)?,
             Phase::Ended => Phase::Ended,
         };
-        self.history.push(before);
         Ok(())
     }
 
     /// Whether only an end token may follow.
     pub fn is_finished(&self) -> bool {
-        self.state.phase == Phase::Ended
+        self.phase == Phase::Ended
             || self.matcher.as_ref().is_some_and(|grammar| grammar.0.is_stopped())
     }
 
-    /// Forgets the last `tokens` accepted tokens, such as a draft that was rejected.
-    pub fn rollback(&mut self, tokens: usize) -> Result<()> {
-        let kept = self.history.len().saturating_sub(tokens);
-        let Some(earlier) = self.history.drain(kept..).next() else { return Ok(()) };
-        if let Some(Grammar(matcher)) = &mut self.matcher {
-            let undone = matcher.rollback(self.state.matched - earlier.matched);
-            undone.map_err(|error| grammar_error(lark::field(&self.plan.0), error))?;
-        }
-        self.text.truncate(earlier.text_length);
-        self.state = earlier;
-        Ok(())
-    }
-
-    fn phase(&self) -> Phase {
-        match (self.state.phase, self.plan.0.thinking_budget) {
+    fn phase_within_budget(&self) -> Phase {
+        match (self.phase, self.plan.0.thinking_budget) {
             (Phase::Thinking { tokens }, Some(budget)) if tokens >= budget => {
                 Phase::Closing { tokens: 0 }
             }
@@ -218,7 +192,6 @@ impl Guide {
         if let Some(Grammar(matcher)) = &mut self.matcher {
             let consumed = matcher.consume_token(token);
             consumed.map_err(|error| grammar_error(lark::field(&self.plan.0), error))?;
-            self.state.matched += 1;
         }
         Ok(())
     }

@@ -116,9 +116,15 @@ impl Turn<'_> {
         }
     }
 
+    /// Reads a group of calls, and the white space after it unless text follows.
     async fn calls(&self) {
-        if Calls::new(self.reader, self.plan).read().await.is_ok() {
-            self.reader.skip_space().await;
+        let reader = self.reader;
+        if Calls::new(reader, self.plan).read().await.is_ok() {
+            let end = reader.position();
+            reader.skip_space().await;
+            if reader.peek().await.is_some() {
+                reader.rewind(end);
+            }
         }
     }
 

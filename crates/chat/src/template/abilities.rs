@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::jinja::{Inputs, Jinja};
 use crate::Tokenizer;
-use crate::syntax::{CallSyntax, ThinkingMarkers, harmony, python};
+use crate::syntax::{CallSyntax, ThinkingMarkers, harmony, python, tags};
 
 const QUESTION: &str = "probe-question";
 const ANSWER: &str = "probe-answer";
@@ -158,6 +158,7 @@ impl Prober<'_> {
             {
                 (CallSyntax::Python, None)
             }
+            None if lists && listing.contains(tags::CALL) => (CallSyntax::Hermes, None),
             None => {
                 let (syntax, lists, results) = (CallSyntax::Hermes, false, false);
                 return ToolAbilities {

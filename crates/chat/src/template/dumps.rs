@@ -44,8 +44,7 @@ impl Style {
         Ok(match value.kind() {
             ValueKind::None => "null".to_owned(),
             ValueKind::Bool => value.is_true().to_string(),
-            ValueKind::Number if value.is_integer() => value.to_string(),
-            ValueKind::Number => float(f64::try_from(value.clone())?),
+            ValueKind::Number => python_str(value),
             ValueKind::String => self.quote(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| self.write(&item, depth + 1));
@@ -96,6 +95,13 @@ impl Style {
         }
         ascii
     }
+}
+
+/// Python's `str(value)`.
+pub(super) fn python_str(value: &Value) -> String {
+    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
+    let number = is_float.then(|| f64::try_from(value.clone()).ok()).flatten();
+    number.map_or_else(|| value.to_string(), float)
 }
 
 /// Rust and Python switch to an exponent at the same sizes; Python signs and pads it.

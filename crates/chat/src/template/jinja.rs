@@ -1,6 +1,7 @@
 //! Runs a Jinja template in the surroundings that transformers gives it.
 
 use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde_json::{Map, Value as Json};
 
@@ -34,6 +35,10 @@ impl Jinja {
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", dumps::tojson);
+        // These differ from Jinja's in minijinja, and real templates depend on the difference.
+        environment.add_test("iterable", is_collection);
+        environment.add_test("sequence", is_collection);
+        environment.add_filter("string", dumps::python_str);
         environment.add_function("strftime_now", clock::strftime_now);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -72,6 +77,11 @@ pub(super) fn to_value(json: &Json) -> Value {
             Value::from_pairs(members.iter().map(|(key, value)| (key, to_value(value))))
         }
     }
+}
+
+fn is_collection(value: &Value) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
 }
 
 fn to_list(items: &[Json]) -> Value {

@@ -143,11 +143,6 @@ impl Tokenizer {
         self.token_id(self.named_tokens().get("eos_token")?)
     }
 
-    /// Whether every id that both have means the same bytes, as a draft model's must.
-    pub fn agrees_with(&self, other: &Self) -> bool {
-        self.0.entries.iter().zip(&other.0.entries).all(|(ours, theirs)| ours.bytes == theirs.bytes)
-    }
-
     pub(crate) fn named_tokens(&self) -> &BTreeMap<String, String> {
         &self.0.loaded.named_tokens
     }

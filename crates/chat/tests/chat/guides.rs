@@ -1,0 +1,291 @@
+//! Grammars and thinking budgets, walked by scripts and by chance.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use kiln_chat::{ChatOptions, Guide, Guides, OutputFormat, ReplyPlan, Tool, ToolChoice};
+use serde_json::{Value, json};
+
+use crate::models::{Model, Reply, TURNS, byte_tokenizer, options, syntax_template, with_tools};
+use crate::tool_calls::samples;
+
+/// Models often have more logits than their tokenizer has tokens.
+const PADDING: usize = 9;
+
+struct Guided<'a> {
+    model: &'a Model,
+    plan: ReplyPlan,
+    guide: Guide,
+}
+
+fn guide(model: &Model, plan: &ReplyPlan) -> kiln_chat::Result<Option<Guide>> {
+    let size = model.tokenizer.vocab_size() + PADDING;
+    Guides::new(&model.tokenizer, size, model.template.end_tokens()).guide(plan)
+}
+
+impl<'a> Guided<'a> {
+    fn new(model: &'a Model, options: &ChatOptions) -> Self {
+        let plan = model.plan(options);
+        Self { model, guide: guide(model, &plan).unwrap().unwrap(), plan }
+    }
+
+    fn allowed(&self, guide: &mut Guide) -> Vec<u32> {
+        let size = self.model.tokenizer.vocab_size() + PADDING;
+        let Some(mask) = guide.mask().unwrap() else { return (0..size as u32).collect() };
+        let bits = (0..mask.len() * 32).filter(|token| mask[token / 32] >> (token % 32) & 1 == 1);
+        bits.inspect(|&token| assert!(token < size)).map(|token| token as u32).collect()
+    }
+
+    /// Whether the guide allows `text` and then the end.
+    fn allows(&self, text: &str) -> bool {
+        let mut guide = self.guide.clone();
+        let tokens = self.model.encode(&format!("{text}</s>"));
+        let fits = |token| self.allowed(&mut guide).contains(&token) && guide.accept(token).is_ok();
+        tokens.into_iter().all(fits) && guide.is_finished()
+    }
+
+    /// A random reply, with better odds for the tokens that close something.
+    fn sample(&self, seed: usize) -> Reply {
+        let (mut guide, mut tokens) = (self.guide.clone(), Vec::new());
+        loop {
+            let draw = |&token: &u32| {
+                let mut hasher = DefaultHasher::new();
+                (seed, tokens.len(), token).hash(&mut hasher);
+                let closes = token > 255 || b"\"]}".contains(&(token as u8));
+                hasher.finish() / if closes { 16 } else { 1 }
+            };
+            let token = self.allowed(&mut guide).into_iter().min_by_key(draw).unwrap();
+            if self.model.template.end_tokens().contains(&token) {
+                return Reply::parse(&self.plan, &[], &tokens);
+            }
+            guide.accept(token).unwrap();
+            tokens.push(token);
+            assert!(tokens.len() < 20_000, "the reply does not end");
+        }
+    }
+}
+
+fn formatted(format: OutputFormat) -> ChatOptions {
+    options(|options| options.format = Some(format))
+}
+
+fn thinker() -> String {
+    format!("{{# <think> #}}{}", syntax_template("hermes"))
+}
+
+fn assert_fits_weather(arguments: &Value) {
+    assert!(arguments["city"].is_string(), "{arguments}");
+    assert!((1..=9).contains(&arguments["days"].as_i64().unwrap()), "{arguments}");
+    for (key, value) in arguments.as_object().unwrap() {
+        let fits = match key.as_str() {
+            "city" | "zip" => value.is_string(),
+            "note" => value.is_string() || value.is_null(),
+            "exact" => value.is_boolean(),
+            "area" => value.as_array().is_some_and(|items| items.len() <= 3),
+            other => other == "days",
+        };
+        assert!(fits, "{arguments}");
+    }
+}
+
+#[test]
+fn an_unconstrained_reply_has_no_guide() {
+    let model = Model::new(TURNS);
+    let mut options = with_tools();
+    options.thinking_budget = Some(5);
+    assert!(guide(&model, &model.plan(&options)).unwrap().is_none());
+}
+
+#[test]
+fn each_format_allows_its_texts_and_no_others() {
+    let lark = "start: \"(\" start* \")\" | %json {\"type\": \"boolean\"}";
+    let spaces = format!("{{{}}}", " ".repeat(30));
+    let cases = [
+        (OutputFormat::JsonObject, vec!["{}", "{\n  \"a\": [1, {}]\n}"], vec!["[]", "{", &spaces]),
+        (OutputFormat::Regex(r" ?\d+/é".into()), vec!["12/é", " 1/é"], vec!["/é", "1/éé"]),
+        (
+            OutputFormat::Choice(vec!["a".into(), "a\"\n".into()]),
+            vec!["a", "a\"\n"],
+            vec!["", "ab"],
+        ),
+        (OutputFormat::Lark(lark.into()), vec!["(()true)"], vec!["(()"]),
+    ];
+    let model = Model::new(TURNS);
+    for (format, good, bad) in cases {
+        let guided = Guided::new(&model, &formatted(format));
+        assert!(good.iter().all(|text| guided.allows(text)), "{good:?}");
+        assert!(!bad.iter().any(|text| guided.allows(text)), "{bad:?}");
+    }
+}
+
+#[test]
+fn a_format_begins_after_thinking() {
+    let mut options = formatted(OutputFormat::JsonObject);
+    for with_markers in [true, false] {
+        let model = Model::with_tokenizer(&thinker(), byte_tokenizer(with_markers));
+        let guided = Guided::new(&model, &options);
+        assert!(guided.allows("<think>\nNot JSON.\n</think>\n\n{}") && guided.allows("{}"));
+        assert!(!guided.allows("<think>Never done") && !guided.allows("<think></think>No"));
+    }
+    let model = Model::new(&format!("{TURNS}<think>"));
+    assert!(Guided::new(&model, &options).allows("Hm</think>{}"));
+    assert!(!Guided::new(&model, &options).allows("{}"));
+
+    let model = Model::new(&syntax_template("harmony"));
+    let analysis = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant";
+    assert!(
+        Guided::new(&model, &options).allows(&format!("{analysis}<|channel|>final<|message|>{{}}"))
+    );
+
+    options.thinking = Some(false);
+    assert!(!Guided::new(&Model::new(&thinker()), &options).allows("<think></think>{}"));
+}
+
+#[test]
+fn no_token_runs_from_thinking_into_the_answer() {
+    let model = Model::with_tokenizer(&format!("{TURNS}<think>"), byte_tokenizer(false));
+    let guided = Guided::new(&model, &formatted(OutputFormat::JsonObject));
+    let mut guide = guided.guide.clone();
+    let straddling = model.tokenizer.token_id(">{").unwrap();
+    assert!(guided.allowed(&mut guide).contains(&straddling));
+    model.encode("</think").into_iter().for_each(|token| guide.accept(token).unwrap());
+    assert!(!guided.allowed(&mut guide).contains(&straddling));
+}
+
+#[test]
+fn a_budget_forces_the_end_of_thinking() {
+    let harmony_end = "<|end|><|start|>assistant<|channel|>final<|message|>";
+    let cases = [
+        (Model::new(&thinker()), "<think>", "</think>"),
+        (Model::with_tokenizer(&format!("{TURNS}<think>"), byte_tokenizer(false)), "", "</think>"),
+        (Model::new(&syntax_template("harmony")), "<|channel|>analysis<|message|>", harmony_end),
+    ];
+    for (model, open, close) in cases {
+        let guided = Guided::new(&model, &options(|options| options.thinking_budget = Some(3)));
+        let mut guide = guided.guide.clone();
+        for token in model.encode(&format!("{open}xyz")) {
+            assert_eq!(guide.mask().unwrap(), None);
+            guide.accept(token).unwrap();
+        }
+        for token in model.encode(close) {
+            assert_eq!(guided.allowed(&mut guide), [token]);
+            guide.accept(token).unwrap();
+        }
+        assert_eq!(guide.mask().unwrap(), None);
+    }
+}
+
+#[test]
+fn random_replies_follow_their_schema() {
+    let mut schema = with_tools().tools[0].parameters.clone();
+    schema["additionalProperties"] = false.into();
+    let mut options = formatted(OutputFormat::JsonSchema(schema));
+    options.thinking_budget = Some(4);
+    let model = Model::new(&thinker());
+    let guided = Guided::new(&model, &options);
+    for seed in 0..40 {
+        assert_fits_weather(&serde_json::from_str(&guided.sample(seed).text).unwrap());
+    }
+}
+
+#[test]
+fn a_required_or_named_call_is_enforced_in_every_syntax() {
+    let code = json!({"properties": {"code": {"type": "string", "pattern": "^[a-z]{3}$"}}, "required": ["code"]});
+    let templates = samples().into_iter().map(|(syntax, _)| syntax_template(syntax));
+    for template in templates.chain([TURNS.to_owned()]) {
+        let model = Model::new(&template);
+        let mut options = with_tools();
+        options.tools.push(Tool::new("look-up", "", code.clone()));
+        options.thinking_budget = Some(2);
+        for choice in [ToolChoice::Required, ToolChoice::Named("weather".into())] {
+            options.tool_choice = choice;
+            let guided = Guided::new(&model, &options);
+            for reply in (0..6).map(|seed| guided.sample(seed)) {
+                assert!(reply.text.is_empty() && !reply.calls.is_empty(), "{template}: {reply:?}");
+                for (name, arguments) in &reply.calls {
+                    match name.as_str() {
+                        "weather" => assert_fits_weather(arguments),
+                        _ if options.tool_choice != ToolChoice::Required => panic!("called {name}"),
+                        "now" => assert_eq!(*arguments, json!({})),
+                        _ => assert_eq!(arguments["code"].as_str().unwrap().len(), 3),
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_required_call_keeps_the_model_s_own_notation() {
+    let cases = [
+        (
+            "xml",
+            "<tool_call>\n<function=weather>\n<parameter=city>\na\n<b\n</parameter>\n\
+                 <parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+        ),
+        (
+            "glm",
+            "<tool_call>weather<arg_key>city</arg_key><arg_value>\"</arg_value>\
+                 <arg_key>days</arg_key><arg_value>3</arg_value></tool_call><tool_call>now</tool_call>",
+        ),
+        ("gemma", "<|tool_call>call:weather{city:<|\"|>a<|\"|>,days:3,exact:true}<tool_call|>"),
+        ("python", "<|tool_call_start|>[weather(city=\"a\", days=3, exact=True)]<|tool_call_end|>"),
+    ];
+    let mut options = with_tools();
+    options.tool_choice = ToolChoice::Required;
+    for (syntax, text) in cases {
+        let model = Model::new(&syntax_template(syntax));
+        let guided = Guided::new(&model, &options);
+        assert!(guided.allows(text) && !guided.allows(&text.replace('3', "0")), "{syntax}");
+    }
+}
+
+#[test]
+fn a_format_with_automatic_tools_allows_either() {
+    let mut options = with_tools();
+    options.format = Some(OutputFormat::JsonObject);
+    let model = Model::new(TURNS);
+    let guided = Guided::new(&model, &options);
+    let call = "<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>";
+    assert!(guided.allows("{}") && guided.allows(call) && !guided.allows("Hello"));
+    let quoting = "{\"a\": \"<tool_call>now</tool_call>\"}";
+    assert_eq!(model.parse(&options, quoting), Reply::of("", quoting));
+}
+
+#[test]
+fn impossible_and_oversized_formats_are_refused_with_the_reason() {
+    let endless = json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]});
+    let deep = (0..120).fold(json!({}), |inner, _| json!({"items": inner}));
+    let many = json!({"type": "array", "minItems": 1_000_000_000});
+    let schemas = [
+        (json!({"$ref": "#"}), "refers to itself"),
+        (endless, "refers to itself"),
+        (json!({"$ref": "elsewhere.json"}), "nothing is fetched"),
+        (json!({"$ref": "#/$defs/missing"}), "missing"),
+        (json!({"type": "integer", "minimum": 5, "maximum": 1}), "Unsatisfiable"),
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"const": "x".repeat(2 << 20)}), "larger than"),
+        (deep, "nested"),
+        (many.clone(), "minItems"),
+    ];
+    let others = [
+        (OutputFormat::Regex("(".into()), "regex"),
+        (OutputFormat::Choice(Vec::new()), "no choices"),
+        (OutputFormat::Lark("start: missing".into()), "missing"),
+        (OutputFormat::Lark(format!("start: %json {many}")), "minItems"),
+    ];
+    let model = Model::new(&thinker());
+    let schemas = schemas.map(|(schema, reason)| (OutputFormat::JsonSchema(schema), reason));
+    for (format, reason) in schemas.into_iter().chain(others) {
+        let error = guide(&model, &model.plan(&formatted(format))).err().expect(reason).to_string();
+        assert!(error.starts_with("response_format: ") && error.contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn a_schema_may_refer_to_itself_where_it_can_stop() {
+    let children = json!({"type": "array", "items": {"$ref": "#"}});
+    let tree = json!({"type": "object", "properties": {"c": children}, "required": ["c"]});
+    let model = Model::new(TURNS);
+    let guided = Guided::new(&model, &formatted(OutputFormat::JsonSchema(tree)));
+    assert!(guided.allows("{\"c\": [{\"c\": []}]}") && !guided.allows("{\"c\": [{}]}"));
+}

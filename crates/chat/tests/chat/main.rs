@@ -1,0 +1,8 @@
+//! The crate through its public API, on small tokenizers and templates written here.
+
+mod guides;
+mod models;
+mod replies;
+mod templates;
+mod tokenizers;
+mod tool_calls;
