@@ -8,6 +8,7 @@ use std::path::Path;
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+const NUMPY_FILE: &str = "weights.npz";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// What a model may need beside its config and its weights.
@@ -60,7 +61,13 @@ pub(crate) fn choose_weights(
     if let Some(missing) = chosen.difference(names).next() {
         return Err(format!("lacks the weight file {missing}"));
     }
-    if chosen.is_empty() { Err(no_weights(names)) } else { Ok(chosen.into_iter().collect()) }
+    if chosen.is_empty() {
+        return names
+            .get(NUMPY_FILE)
+            .map(|file| vec![file.clone()])
+            .ok_or_else(|| no_weights(names));
+    }
+    Ok(chosen.into_iter().collect())
 }
 
 pub(crate) fn shard_name(stem: &str, number: usize, count: usize) -> String {

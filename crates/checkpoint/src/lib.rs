@@ -10,6 +10,7 @@ mod error;
 mod files;
 mod generation;
 pub mod hub;
+mod npz;
 mod quantization;
 mod quantize;
 mod random;

@@ -1,7 +1,7 @@
-//! Reads safetensors files by position. Mapping them would count twice against resident memory.
+//! Reads weight files by position. Mapping them would count twice against resident memory.
 
 use crate::error::AtPath;
-use crate::{Error, Result};
+use crate::{Error, Result, npz};
 use kiln_program::FloatType;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -13,6 +13,14 @@ use std::sync::Arc;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// What a file's header says of one tensor.
+pub(crate) struct Placed {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub start: u64,
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Tensor {
@@ -71,17 +79,12 @@ pub(crate) fn open_all(folder: &Path, names: &[String]) -> Result<BTreeMap<Strin
     for name in names {
         let path = folder.join(name);
         let file = File::open(&path).at(&path)?;
-        let (data_start, header) = read_header(&path, &file)?;
+        let read = if name.ends_with(".npz") { npz::read_entries } else { read_header };
+        let placed = read(&path, &file)?;
         let file = Arc::new((path, file));
-        for (tensor_name, info) in header.tensors() {
-            let tensor = Tensor {
-                name: tensor_name.clone(),
-                dtype: info.dtype,
-                shape: info.shape.clone(),
-                file: file.clone(),
-                start: data_start + info.data_offsets.0 as u64,
-            };
-            if let Some(twin) = tensors.insert(tensor_name, tensor) {
+        for Placed { name: tensor_name, dtype, shape, start } in placed {
+            let tensor = Tensor { name: tensor_name, dtype, shape, file: file.clone(), start };
+            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
                 let problem = format!("is in both {} and {name}", twin.file.0.display());
                 return Err(Error::tensor(&twin.name, problem));
             }
@@ -90,11 +93,13 @@ pub(crate) fn open_all(folder: &Path, names: &[String]) -> Result<BTreeMap<Strin
     Ok(tensors)
 }
 
-/// Where the data starts, and a header that accounts for every byte from there on.
-fn read_header(path: &Path, file: &File) -> Result<(u64, Metadata)> {
-    let damaged = |detail: String| {
-        Error::file(path, format!("is cut short or corrupt ({detail}); delete it and get it again"))
-    };
+pub(crate) fn damaged(path: &Path, detail: String) -> Error {
+    Error::file(path, format!("is cut short or corrupt ({detail}); delete it and get it again"))
+}
+
+/// The tensors of a safetensors file, which account for every byte after its header.
+fn read_header(path: &Path, file: &File) -> Result<Vec<Placed>> {
+    let damaged = |detail| damaged(path, detail);
     let size = file.metadata().at(path)?.len();
     let mut prefix = [0; 8];
     file.read_exact_at(&mut prefix, 0).map_err(|_| damaged(format!("it has {size} bytes")))?;
@@ -113,5 +118,9 @@ fn read_header(path: &Path, file: &File) -> Result<(u64, Metadata)> {
     if size != expected {
         return Err(damaged(format!("it has {size} bytes, and its header describes {expected}")));
     }
-    Ok((8 + length, header))
+    let placed = header.tensors().into_iter().map(|(name, info)| {
+        let start = 8 + length + info.data_offsets.0 as u64;
+        Placed { name, dtype: info.dtype, shape: info.shape.clone(), start }
+    });
+    Ok(placed.collect())
 }

@@ -43,13 +43,18 @@ impl Repository {
         self.root.join("blobs").join(name)
     }
 
-    /// The revision's snapshot, if it has a config and all of its weights.
-    pub fn usable_snapshot(&self, revision: &str) -> Option<PathBuf> {
+    /// Where the revision's files are, if any have been fetched.
+    pub fn snapshot_of(&self, revision: &str) -> Option<PathBuf> {
         let commit = fs::read_to_string(self.root.join("refs").join(revision));
         let commit = commit.as_deref().map_or(revision, str::trim);
-        let snapshot = self.snapshot(commit);
-        let usable = is_plain(commit) && snapshot.join(files::CONFIG).exists();
-        (usable && files::weights_in(&snapshot).is_ok()).then_some(snapshot)
+        is_plain(commit).then(|| self.snapshot(commit))
+    }
+
+    /// The revision's snapshot, if it has a config and all of its weights.
+    pub fn usable_snapshot(&self, revision: &str) -> Option<PathBuf> {
+        let snapshot = self.snapshot_of(revision)?;
+        (snapshot.join(files::CONFIG).exists() && files::weights_in(&snapshot).is_ok())
+            .then_some(snapshot)
     }
 
     /// Whether another tool may have fetched the weights alone.

@@ -64,7 +64,7 @@ impl<'a> Client<'a> {
         let (repository, revision) =
             (&self.name.repository, self.name.revision.replace('/', "%2F"));
         let url = format!("{}/api/models/{repository}/revision/{revision}", self.endpoint());
-        let mut response = self.request(Method::GET, &url, None, |_| {})?;
+        let mut response = self.request(Method::GET, &url, None, |_| false)?;
         let body = response.body_mut().read_to_vec().map_err(|cause| self.unreachable(&cause))?;
         let info = serde_json::from_slice::<Info>(&body).ok().filter(|info| is_plain(&info.sha));
         let info =
@@ -80,6 +80,7 @@ impl<'a> Client<'a> {
         let last = self.request(Method::HEAD, &url, None, |response| {
             tag = tag.take().or(header(response, "x-linked-etag").map(String::from));
             size = size.or(header(response, "x-linked-size").and_then(|size| size.parse().ok()));
+            tag.is_some() && size.is_some()
         })?;
         let tag = tag.as_deref().or(header(&last, "etag"));
         let blob = tag.map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
@@ -94,22 +95,25 @@ impl<'a> Client<'a> {
 
     /// Asks for a file from `start` on. The server may send all of it instead.
     pub fn get(&self, url: &str, start: u64) -> Result<Response> {
-        self.request(Method::GET, url, (start > 0).then_some(start), |_| {})
+        self.request(Method::GET, url, (start > 0).then_some(start), |_| false)
     }
 
-    /// Follows redirects by hand, so that `inspect` sees each answer and only the hub gets the token.
+    /// Follows redirects until one `suffices`. That is done by hand, so that only the hub gets the
+    /// token.
     fn request(
         &self,
         method: Method,
         url: &str,
         start: Option<u64>,
-        mut inspect: impl FnMut(&Response),
+        mut suffices: impl FnMut(&Response) -> bool,
     ) -> Result<Response> {
         let mut url = url.to_string();
         for _ in 0..MAX_REDIRECTS {
             let response = self.send_with_retries(&method, &url, start)?;
-            inspect(&response);
             let status = response.status();
+            if status.as_u16() < 400 && suffices(&response) {
+                return Ok(response);
+            }
             match header(&response, "location").filter(|_| status.is_redirection()) {
                 Some(path) if path.starts_with('/') => url = origin(&url) + path,
                 Some(location) => url = location.into(),

@@ -4,13 +4,14 @@ mod cache;
 mod client;
 mod download;
 mod name;
+mod update;
 
-use crate::{Config, Error, Progress, Result, files};
+use crate::{Config, Progress, Result, files};
 use cache::Repository;
-use client::Client;
 use name::ModelName;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use update::Update;
 
 pub use cache::CachedModel;
 
@@ -84,17 +85,13 @@ impl Hub {
             return Ok(model.into());
         }
         let name = ModelName::parse(model)?;
-        let repository = Repository::new(&self.cache, &name);
-        let cached = repository.usable_snapshot(&name.revision);
-        if self.offline {
-            let cache = self.cache.display();
-            let problem =
-                format!("it is not in {cache}, or only partly, and HF_HUB_OFFLINE is set");
-            return cached.ok_or_else(|| name.error(problem));
-        }
-        let client = Client::new(self, &name);
-        match (client.listing(), cached) {
-            (Ok(listing), _) => self.download(&client, &repository, &listing, progress),
+        let cached = Repository::new(&self.cache, &name).usable_snapshot(&name.revision);
+        match (Update::begin(self, &name), cached) {
+            (Ok(mut update), _) => {
+                let weights = update.choose_weights(self.screen)?;
+                update.finish(&weights, progress)
+            }
+            (Err(_), Some(snapshot)) if self.offline => Ok(snapshot),
             (Err(error), Some(snapshot)) => {
                 tracing::warn!("{error}; using the copy on disk");
                 Ok(snapshot)
@@ -103,62 +100,20 @@ impl Hub {
         }
     }
 
+    /// A folder with a hub model's tokenizer and its other small files, but perhaps no weights.
+    pub fn resolve_tokenizer(&self, model: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
+        let name = ModelName::parse(model)?;
+        let repository = Repository::new(&self.cache, &name);
+        let cached = repository.snapshot_of(&name.revision);
+        match cached.filter(|snapshot| snapshot.join(files::TOKENIZER).exists()) {
+            Some(snapshot) => Ok(snapshot),
+            None => Update::begin(self, &name)?.finish(&[], progress),
+        }
+    }
+
     /// The complete models in the cache, by name.
     pub fn list(&self) -> Result<Vec<CachedModel>> {
         cache::list(&self.cache)
-    }
-
-    fn download(
-        &self,
-        client: &Client,
-        repository: &Repository,
-        listing: &client::Listing,
-        progress: &dyn Fn(Progress),
-    ) -> Result<PathBuf> {
-        let (names, commit) = (&listing.files, &listing.commit);
-        let snapshot = repository.snapshot(commit);
-        let lacks = |problem: String| client.name.error(format!("the repository {problem}"));
-        // The config and the index say whether anything more is worth fetching, and what.
-        let mut fetched = Vec::new();
-        let mut read_first = |file: &str| {
-            let path = snapshot.join(file);
-            if !names.contains(file) || path.exists() {
-                return Config::read_if_present(&path);
-            }
-            let remote = client.describe(commit, file)?;
-            let blob = download::fetch(client, repository, &remote, &|_| {})?;
-            fetched.push(remote);
-            let text =
-                std::fs::read_to_string(&blob).map_err(|cause| Error::Io { path: blob, cause })?;
-            Config::parse(&Path::new(&client.name.repository).join(file), &text)
-        };
-        let config = read_first(files::CONFIG)?;
-        let indexed = files::indexed_files(&read_first(files::INDEX)?)?;
-        let weights = files::choose_weights(names, indexed).map_err(lacks)?;
-        if !names.contains(files::CONFIG) {
-            return Err(lacks("has no config.json".into()));
-        }
-        (self.screen)(&config)?;
-
-        let wanted = files::COMPANIONS.into_iter().chain(weights.iter().map(String::as_str));
-        let missing = wanted.filter(|&file| names.contains(file) && !snapshot.join(file).exists());
-        let remotes =
-            missing.map(|file| client.describe(commit, file)).collect::<Result<Vec<_>>>()?;
-        let (mut before, total) = (0, remotes.iter().map(|remote| remote.size).sum());
-        for remote in &remotes {
-            let report = |done| progress(Progress { done: before + done, total });
-            download::fetch(client, repository, remote, &report)?;
-            before += remote.size;
-        }
-        // Weights are linked last, so that a snapshot that has them has everything.
-        for remote in fetched.iter().chain(&remotes) {
-            repository.link(commit, &remote.file, &remote.blob)?;
-        }
-        if !names.contains(files::TOKENIZER) {
-            repository.note_no_tokenizer(commit)?;
-        }
-        repository.set_revision(&client.name.revision, commit)?;
-        Ok(snapshot)
     }
 }
 

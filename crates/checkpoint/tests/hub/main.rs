@@ -115,6 +115,16 @@ fn a_snapshot_that_lacks_files_is_completed() {
 }
 
 #[test]
+fn a_tokenizer_comes_without_its_weights() {
+    let mut setup = Setup::new();
+    let folder = setup.hub.resolve_tokenizer(MODEL, &|_| {}).unwrap();
+    assert!(folder.join("tokenizer.json").exists() && !folder.join(SHARDS[0]).exists());
+    setup.hub.offline = true;
+    assert_eq!(setup.hub.resolve_tokenizer(MODEL, &|_| {}).unwrap(), folder);
+    setup.assert_fails(MODEL, "not wholly");
+}
+
+#[test]
 fn pull_follows_the_branch_and_keeps_unchanged_files() {
     let setup = Setup::new();
     setup.resolve().unwrap();

@@ -90,6 +90,10 @@ impl State {
     }
 
     fn store(&self, request: &Request) -> Vec<u8> {
+        // Its links are signed for one method.
+        if request.method != "GET" {
+            return reply(request, 403, "", b"");
+        }
         let mut bytes = self.files[&request.path["/store/".len()..]].clone();
         bytes[0] ^= u8::from(self.corrupts);
         let (start, size) = (if self.ignores_ranges { 0 } else { request.start }, bytes.len());
@@ -102,7 +106,7 @@ impl State {
                 &bytes[start..],
             ),
         };
-        if let Some(cut) = self.cut_at.filter(|_| request.method == "GET") {
+        if let Some(cut) = self.cut_at {
             response.truncate(response.len() - (size - cut));
         }
         response
