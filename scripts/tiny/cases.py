@@ -1,7 +1,7 @@
 """A tiny config for each family and for each of its variants. The sizes depend on a seed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, Literal
 
@@ -176,6 +176,11 @@ def gemma3(r: Random) -> Case:
 
 
 @case
+def gemma3_resaved(r: Random) -> Case:
+    return replace(gemma3(r), layout="resaved")
+
+
+@case
 def gemma3_multimodal(r: Random) -> Case:
     """As published, the text model's config leaves out all that has its default."""
     text = {"model_type": "gemma3_text", "vocab_size": VOCABULARY, "hidden_size": 64}
@@ -221,9 +226,18 @@ def gemma4_moe(r: Random) -> Case:
 
 @case
 def gemma4_resaved(r: Random) -> Case:
-    resaved = gemma4_moe(r)
-    resaved.layout = "resaved"
-    return resaved
+    return replace(gemma4_moe(r), layout="resaved")
+
+
+@case
+def gemma4_unified(r: Random) -> Case:
+    text = gemma4_case(r, num_kv_shared_layers=0).config["text_config"]
+    del text["vocab_size_per_layer_input"]
+    text["model_type"] = "gemma4_unified_text"
+    vision = {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 8, "output_proj_dims": 32}
+    config = wrapper("gemma4_unified", text, vision, audio_config=None)
+    for_mlx = {"vocab_size": VOCABULARY, "text_config": text | {"hidden_size_per_layer_input": 0}}
+    return Case("Gemma4UnifiedForConditionalGeneration", config, for_mlx=for_mlx)
 
 
 def latent_decoder(r: Random, model_type: str, **fields: Any) -> Config:
@@ -269,9 +283,7 @@ def gpt_oss(r: Random) -> Case:
 
 @case
 def gpt_oss_mxfp4(r: Random) -> Case:
-    packed = gpt_oss(r)
-    packed.layout = "mxfp4"
-    return packed
+    return replace(gpt_oss(r), layout="mxfp4")
 
 
 @case

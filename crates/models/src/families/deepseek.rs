@@ -92,6 +92,9 @@ fn build(
 /// `None` if every group is kept, as then the groups change nothing.
 fn groups(config: &Config, ranked_by: usize) -> Result<Option<ExpertGroups>> {
     let (count, kept) = (config.size("n_group")?, config.size("topk_group")?);
+    if kept > count || !config.size("n_routed_experts")?.is_multiple_of(count) {
+        return Err(config.error("n_group", "must divide n_routed_experts, and reach topk_group"));
+    }
     Ok((kept != count).then_some(ExpertGroups { count, kept, ranked_by }))
 }
 

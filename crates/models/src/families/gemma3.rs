@@ -23,10 +23,12 @@ pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         "sliding_window": 4096, "sliding_window_pattern": 6, "rope_local_base_freq": 10000,
     });
     source.config.only("use_bidirectional_attention", false)?;
+    source.config.only("per_layer_config", json!({}))?;
     let mut d = decoder(source, network, defaults)?;
     d.norms.stored = StoredGain::LessOne;
     let pattern = d.config.size("sliding_window_pattern")?;
     let kinds = layer_types(&d.config, SLIDING, |layer| (layer + 1) % pattern == 0)?;
+    d.export_interval("sliding_window_pattern", &kinds);
     let [global, local] = [attention(&d, source, FULL)?, attention(&d, source, SLIDING)?];
     let mlp = GatedMlp::new(
         d.config.size("intermediate_size")?,
@@ -58,6 +60,10 @@ fn attention(d: &Decoder, source: &Source, kind: &str) -> Result<SelfAttention> 
         section = d.config.section("rope_scaling")?.with_defaults(section.fields().clone().into());
     }
     let rope = RopeSettings::from_section(&d.config, section)?;
+    match kind {
+        FULL => d.export_rope(&rope)?,
+        _ => d.export_setting("rope_local_base_freq", rope.config().get::<f64>("rope_theta")?),
+    }
     let plain =
         SelfAttention::rotating(d, &rope, Heads::read(&d.config)?, RopeSettings::whole_span)?;
     Ok(SelfAttention {

@@ -20,6 +20,18 @@ pub fn multimodal(source: &Source, network: &mut NetworkBuilder) -> Result<Outli
     text(&gemma3::language_model(source)?, network)
 }
 
+/// The encoder-free variant, whose text model has no embedding for each layer.
+pub fn unified(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    source.ignore_towers(&["vision_embedder", "embed_vision", "embed_audio"]);
+    let mut source = gemma3::language_model(source)?;
+    source.config = source.config.with_defaults(json!({
+        "hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262144,
+    }));
+    // mlx-lm has one set of defaults for both variants.
+    source.root.export_setting(&source.config, "hidden_size_per_layer_input", 0);
+    text(&source, network)
+}
+
 pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     let defaults = json!({
         "vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512,

@@ -48,6 +48,8 @@ fn decoder<'a>(source: &'a Source, network: &'a mut NetworkBuilder) -> Result<De
         "linear_key_head_dim": 128, "linear_value_head_dim": 128,
     });
     source.config.only("attn_output_gate", true)?;
+    let gate_is = |name: &str| source.config.only("output_gate_type", name);
+    gate_is("swish").or_else(|_| gate_is("silu"))?;
     // The layers that draft several tokens at once.
     for prefix in
         [&source.root, &source.root.at("model"), &source.root.at("language_model"), &source.body]
@@ -85,10 +87,7 @@ fn hybrid<'a>(
     let interval = decoder.config.size("full_attention_interval")?;
     let kinds =
         layer_types(&decoder.config, "linear_attention", |layer| (layer + 1) % interval == 0)?;
-    // mlx-lm goes by the interval alone, which transformers drops when it saves a config.
-    if let Some(first) = kinds.iter().position(|&kind| kind == FULL) {
-        decoder.export_setting("full_attention_interval", first + 1);
-    }
+    decoder.export_interval("full_attention_interval", &kinds);
     let attention = SelfAttention::read_partial(&decoder)?.with_head_norms(decoder.norms);
     let delta_net = GatedDeltaNet::read(&decoder.config, inputs, decoder.norms.eps)?;
     let mix = |d: &mut Decoder<'a>, layer: &Layer, x| match kinds[layer.index] {
