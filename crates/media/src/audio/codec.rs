@@ -1,0 +1,105 @@
+//! Decodes packets, and mixes their channels down to one.
+
+use super::{Error, Result};
+use opus_rs::multistream::{ChannelMappingTable, MultistreamDecoder};
+use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
+use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder};
+use symphonia::core::packet::Packet;
+
+const OPUS_RATE: usize = 48_000;
+
+/// 120 ms.
+const LONGEST_OPUS_PACKET: usize = 5760;
+
+pub(super) struct Codec {
+    decoder: Decoder,
+    interleaved: Vec<f32>,
+}
+
+enum Decoder {
+    Opus(Box<Opus>),
+    Other(Box<dyn AudioDecoder>),
+}
+
+struct Opus {
+    streams: MultistreamDecoder,
+    channels: usize,
+    gain: f32,
+    /// The encoder's warm-up, of which so many frames are still to be dropped.
+    warm_up: usize,
+}
+
+impl Codec {
+    pub fn new(parameters: &AudioCodecParameters) -> Result<Self> {
+        let decoder = if parameters.codec == CODEC_ID_OPUS {
+            let head = parameters.extra_data.as_deref().unwrap_or_default();
+            Decoder::Opus(Box::new(Opus::new(head)?))
+        } else {
+            let codecs = symphonia::default::get_codecs();
+            Decoder::Other(codecs.make_audio_decoder(parameters, &Default::default())?)
+        };
+        Ok(Self { decoder, interleaved: Vec::new() })
+    }
+
+    /// Replaces `mono` with the packet's samples, and returns their rate.
+    pub fn decode(&mut self, packet: &Packet, mono: &mut Vec<f32>) -> Result<usize> {
+        let (rate, channels) = match &mut self.decoder {
+            Decoder::Opus(opus) => {
+                opus.decode(&packet.data, &mut self.interleaved)?;
+                (OPUS_RATE, opus.channels)
+            }
+            Decoder::Other(decoder) => {
+                let audio = decoder.decode(packet)?;
+                audio.copy_to_vec_interleaved(&mut self.interleaved);
+                (audio.spec().rate() as usize, audio.spec().channels().count().max(1))
+            }
+        };
+        if !self.interleaved.iter().all(|sample| sample.is_finite()) {
+            return Err(Error::Damaged("its samples are not numbers".into()));
+        }
+        // Some programs write floats on the scale of integers. Beyond that, a square overflows.
+        let mix = |frame: &[f32]| (frame.iter().sum::<f32>() / channels as f32).clamp(-1e10, 1e10);
+        mono.clear();
+        mono.extend(self.interleaved.chunks_exact(channels).map(mix));
+        Ok(rate)
+    }
+}
+
+impl Opus {
+    /// From the identification header of RFC 7845.
+    fn new(head: &[u8]) -> Result<Self> {
+        let bad_head = || Error::Damaged("its Opus header is invalid".into());
+        let (fixed, mapping) = head.split_at_checked(19).ok_or_else(bad_head)?;
+        // MP4 has the same fields, but as version 0 and with the high byte first.
+        let number = |at: usize| match fixed[8] {
+            0 => u16::from_be_bytes([fixed[at], fixed[at + 1]]),
+            _ => u16::from_le_bytes([fixed[at], fixed[at + 1]]),
+        };
+        let table = match (fixed[18], fixed[9]) {
+            (_, 0) => None,
+            // A mono decoder mixes a stereo stream down by itself.
+            (0, _) => ChannelMappingTable::parse(1, 1, &[1, 0, 0]),
+            (family, channels) => ChannelMappingTable::parse(family, channels, mapping),
+        };
+        let table = table.ok_or_else(bad_head)?;
+        let decibels = f32::from(number(16).cast_signed()) / 256.0;
+        Ok(Self {
+            channels: table.channels.into(),
+            streams: MultistreamDecoder::new(OPUS_RATE as i32, table).map_err(|_| bad_head())?,
+            gain: 10f32.powf(decibels / 20.0),
+            warm_up: number(10).into(),
+        })
+    }
+
+    fn decode(&mut self, packet: &[u8], interleaved: &mut Vec<f32>) -> Result<()> {
+        interleaved.resize(LONGEST_OPUS_PACKET * self.channels, 0.0);
+        let frames = self.streams.decode(packet, LONGEST_OPUS_PACKET, interleaved);
+        let frames = frames.map_err(|cause| Error::Damaged(format!("Opus: {cause}")))?;
+        let dropped = self.warm_up.min(frames);
+        self.warm_up -= dropped;
+        interleaved.truncate(frames * self.channels);
+        interleaved.drain(..dropped * self.channels);
+        interleaved.iter_mut().for_each(|sample| *sample *= self.gain);
+        Ok(())
+    }
+}
