@@ -32,6 +32,7 @@ mod requests;
 #[cfg(feature = "internal-tools")]
 #[doc(hidden)]
 pub mod tools;
+mod vision;
 
 pub use error::{Error, Result};
 pub use event::{Event, FinishReason, ScoredToken, Update, Usage};

@@ -1,10 +1,12 @@
 //! A loaded model: its engine and its text side.
 
 use crate::load::{self, Runtime, Workload};
+use crate::vision::{self, Vision};
 use crate::{Error, GenerateOptions, LoadOptions, MemoryPlan, Progress, Result, Sampling, Stats};
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
 use kiln_checkpoint::{Checkpoint, Generation as Defaults};
 use kiln_engine::Engine;
+use kiln_models::vision::NoTower;
 use std::sync::Arc;
 
 /// A model that is ready to serve. Clones share it, and dropping the last one frees its memory.
@@ -21,6 +23,7 @@ pub(crate) struct Loaded {
     pub template: kiln_chat::Result<ChatTemplate>,
     pub guides: Guides,
     pub end_tokens: Vec<u32>,
+    pub vision: Result<Vision, NoTower>,
 }
 
 /// What was loaded, and what it can do.
@@ -69,9 +72,9 @@ impl Model {
     ) -> Result<Self> {
         let folder = load::fetch(name, progress)?;
         let checkpoint = Checkpoint::open(&folder).map_err(Error::load)?;
-        let built = load::build(&checkpoint, options)?;
         let tokenizer = Tokenizer::from_folder(&folder).map_err(Error::load)?;
         let template = ChatTemplate::from_folder(&folder, &tokenizer);
+        let built = vision::build_for(template.as_ref().ok(), &checkpoint, options)?;
         let drafting = load::drafting(&built, &tokenizer, options, progress)?;
         let Runtime { engine, plan, device } =
             Runtime::start(&built, &drafting, options, workload, progress)?;
@@ -91,13 +94,23 @@ impl Model {
             context_length: plan.context,
             vocabulary,
             chats: true,
-            takes_images: false,
+            takes_images: built.vision.is_ok(),
             transcribes: false,
         };
         let sampling = default_sampling(checkpoint.generation())?;
         let guides = Guides::new(&tokenizer, vocabulary, &end_tokens);
-        let loaded =
-            Loaded { info, plan, sampling, engine, tokenizer, template, guides, end_tokens };
+        let vision = Vision::new(&built, plan.ceiling);
+        let loaded = Loaded {
+            info,
+            plan,
+            sampling,
+            engine,
+            tokenizer,
+            template,
+            guides,
+            end_tokens,
+            vision,
+        };
         Ok(Self(Arc::new(loaded)))
     }
 

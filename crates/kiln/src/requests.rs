@@ -2,7 +2,7 @@
 
 use crate::{
     ChatOptions, Error, GenerateOptions, Generation, Message, Model, OutputFormat, Part, Prompt,
-    Result,
+    Result, vision,
 };
 use kiln_chat::{Guide, ReplyParser, ReplyPlan};
 use kiln_engine::{self as engine, Constraint, Request};
@@ -11,8 +11,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 impl Model {
-    /// Starts the reply to a conversation. This blocks while it renders the prompt and compiles
-    /// any grammar, and a request that is wrong in any way fails here.
+    /// Starts the reply to a conversation. This blocks while it renders the prompt, decodes its
+    /// images and compiles any grammar, and a request that is wrong in any way fails here.
     pub fn chat(
         &self,
         messages: &[Message],
@@ -23,7 +23,19 @@ impl Model {
         let texts =
             parts.filter_map(|part| if let Part::Text(text) = part { Some(&**text) } else { None });
         self.refuse_far_too_long(&texts.collect::<Vec<_>>())?;
-        self.generate(vec![self.chat_prompt(messages, chat)?], options)
+        let vision = vision::needed_for(messages, &self.0.vision)?;
+        let rendered = self.render(messages, chat)?;
+        let prompt = match vision {
+            Some(vision) => {
+                let expanded = vision.expand(&rendered, &self.0.tokenizer)?;
+                vision.prompt(expanded, self.info().context_length)?
+            }
+            None => engine::Prompt {
+                snapshot_points: rendered.snapshots,
+                ..token_ids(&rendered.tokens).into()
+            },
+        };
+        self.generate(vec![(prompt, rendered.plan)], options)
     }
 
     /// Starts continuing each prompt, with no chat template. It blocks and fails as
@@ -50,25 +62,15 @@ impl Model {
 
     /// The prompt that [`Model::chat`] would give the model, however long it is.
     pub fn chat_tokens(&self, messages: &[Message], chat: &ChatOptions) -> Result<Vec<u32>> {
-        Ok(self.chat_prompt(messages, chat)?.0.tokens.iter().map(|token| token.0).collect())
+        let vision = vision::needed_for(messages, &self.0.vision)?;
+        let rendered = self.render(messages, chat)?;
+        let Some(vision) = vision else { return Ok(rendered.tokens) };
+        let expanded = vision.expand(&rendered, &self.0.tokenizer)?;
+        Ok(expanded.tokens.iter().map(|token| token.0).collect())
     }
 
-    fn chat_prompt(
-        &self,
-        messages: &[Message],
-        chat: &ChatOptions,
-    ) -> Result<(engine::Prompt, ReplyPlan)> {
-        let mut parts = messages.iter().flat_map(|message| &message.parts);
-        if parts.any(|part| matches!(part, Part::Image(_))) && !self.info().takes_images {
-            return Err(Error::invalid(
-                "messages",
-                "this model has no vision tower, so it takes no images",
-            ));
-        }
-        let template = self.0.template.as_ref().map_err(Clone::clone)?;
-        let rendered = template.prompt(messages, chat)?;
-        let tokens = token_ids(&rendered.tokens);
-        Ok((engine::Prompt { snapshot_points: rendered.snapshots, ..tokens.into() }, rendered.plan))
+    fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<kiln_chat::Prompt> {
+        Ok(self.0.template.as_ref().map_err(Clone::clone)?.prompt(messages, chat)?)
     }
 
     /// Tokenizing megabytes takes seconds, so a huge prompt is judged by its start, and its

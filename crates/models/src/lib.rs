@@ -9,6 +9,7 @@ mod families;
 pub mod fixtures;
 mod source;
 pub mod speech;
+pub mod vision;
 
 use families::Family;
 use kiln_checkpoint::hub::Hub;
@@ -17,6 +18,8 @@ use kiln_program::{Network, NetworkBuilder};
 use source::Source;
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::Arc;
+use vision::{NoTower, Tower};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -35,6 +38,7 @@ pub struct Model {
     pub family: &'static str,
     /// Present if it turns speech into text.
     pub speech: Option<speech::Speech>,
+    pub vision: Result<Arc<Tower>, NoTower>,
 }
 
 /// The hub that the environment names. It downloads no weights of an unknown architecture.
@@ -63,12 +67,25 @@ pub fn quantize(
 fn build_from(checkpoint: &Checkpoint, weights: &Weights, options: &Options) -> Result<Model> {
     let family = Family::of(checkpoint.config())?;
     let mut network = NetworkBuilder::default();
-    let outline = (family.build)(&Source::new(checkpoint, weights, options), &mut network)?;
+    let mut source = Source::new(checkpoint, weights, options);
+    let found = match family.tower {
+        Some(kind) => kind.find(&source, checkpoint.folder())?,
+        None => Err(NoTower::Family),
+    };
+    if let Ok(tower) = &found {
+        source.media = tower.media(&source)?;
+    }
+    let outline = (family.build)(&source, &mut network)?;
+    let vision = match found {
+        Ok(tower) => Ok(Arc::new(tower.build(&source, outline.context_length, &mut network)?)),
+        Err(cause) => Err(cause),
+    };
     weights.expect_all_used()?;
     Ok(Model {
         network: network.finish(),
         context_length: outline.context_length,
         family: family.name,
         speech: outline.speech,
+        vision,
     })
 }

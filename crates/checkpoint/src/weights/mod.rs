@@ -15,6 +15,7 @@ use kiln_program::{FloatType, Format, Matrix, Vector};
 use serde_json::Value;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::rc::Rc;
 
 /// How a matrix is quantized.
@@ -192,6 +193,17 @@ impl<'a> Weights<'a> {
         self.export(name, shape, Content::Vector(vector.clone(), float));
     }
 
+    /// Keeps the matrices that were read under this prefix from being quantized in a converted copy.
+    pub fn keep_as_floats(&self) {
+        let Some(prefix) = &self.mlx_prefix else { return };
+        let exports = &mut self.ledger.borrow_mut().exports;
+        for (_, export) in exports.range_mut(names_below(prefix)) {
+            if let Content::Matrix(_, precision) = &mut export.content {
+                *precision = Precision::Float;
+            }
+        }
+    }
+
     /// Sets a field of `config` in a converted copy, where mlx-lm needs another spelling.
     pub fn export_setting(&self, config: &Config, key: &str, value: impl Into<Value>) {
         let path = config.path().iter().cloned().chain([key.into()]).collect();
@@ -232,9 +244,7 @@ impl<'a> Weights<'a> {
     }
 
     fn under(&self, name: &str) -> impl Iterator<Item = &'a Tensor> {
-        let prefix = self.stored_name(name);
-        // A slash is the character that follows a full stop.
-        let range = format!("{prefix}.")..format!("{prefix}/");
+        let range = names_below(&self.stored_name(name));
         let below = self.checkpoint.tensors.as_ref().map(|tensors| tensors.range(range));
         self.find(name).into_iter().chain(below.into_iter().flatten().map(|(_, tensor)| tensor))
     }
@@ -246,6 +256,11 @@ impl<'a> Weights<'a> {
     fn mlx_name(&self, name: &str) -> Option<String> {
         self.mlx_prefix.as_ref().map(|prefix| join(prefix, name))
     }
+}
+
+fn names_below(prefix: &str) -> Range<String> {
+    // A slash is the character that follows a full stop.
+    format!("{prefix}.")..format!("{prefix}/")
 }
 
 fn join(prefix: &str, name: &str) -> String {

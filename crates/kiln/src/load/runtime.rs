@@ -2,6 +2,7 @@
 
 use super::{Drafting, Processor};
 use crate::memory::{Budget, Demand, Fit, FitError};
+use crate::vision::Allowance;
 use crate::{Error, LoadOptions, MemoryPlan, Progress, Result};
 use kiln_engine::{Drafter, Engine, ModelDrafter, NgramDrafter, StartError};
 use kiln_models::Model as Built;
@@ -88,6 +89,9 @@ impl Runtime {
     ) -> Result<Self, Failure> {
         let (device, network) = (&*processor.device, &built.network);
         let draft = if let Drafting::Model(draft) = drafting { Some(draft) } else { None };
+        let mut budget = Budget::measure(device.memory(), options);
+        let images = Allowance::new(built, budget.ceiling);
+        budget.process = budget.process.saturating_add(images.host_bytes());
         let demand = Demand {
             device,
             network,
@@ -103,11 +107,10 @@ impl Runtime {
                 ..kiln_engine::Options::default()
             },
             context_was_chosen: options.max_context.is_some(),
-            span_rows: 0,
-            two_way_rows: 0,
+            span_rows: images.rows,
+            two_way_rows: images.two_way_rows,
         };
-        let Fit { limits, capacities, plan } =
-            demand.fit(&Budget::measure(device.memory(), options))?;
+        let Fit { limits, capacities, plan } = demand.fit(&budget)?;
         progress(Progress::Planned(plan.clone()));
 
         let load = |network: &Network, capacity: &Capacity| {

@@ -1,12 +1,13 @@
 //! The classic transformer that encoders are made of: layer norms, biases and ungated MLPs.
 
 use super::linear::{Bias, affine};
-use kiln_checkpoint::{Result, Weights};
-use kiln_program::op::{Attention, Norm, NormKind, Projection, Rope, StoreKv, Visibility};
+use kiln_checkpoint::{Precision, Result, Weights};
+use kiln_program::op::{Affine, Attention, Norm, NormKind, Projection, Rope, StoreKv, Visibility};
 use kiln_program::{
-    Activation, Builder, Cache, CacheId, CachedValue, PAGE_TOKENS, PageId, Pool, PoolId, Sequence,
-    Value,
+    Activation, Builder, Cache, CacheId, CachedValue, FloatType, Format, Matrix, PAGE_TOKENS,
+    PageId, Pool, PoolId, Sequence, Value,
 };
+use std::ops::Range;
 use std::sync::Arc;
 
 pub fn layer_norm(p: &mut Builder, input: Value, module: &Weights, eps: f32) -> Result<Value> {
@@ -83,4 +84,39 @@ impl Heads {
         let plain = Attention::causal(self.cache, query, (self.width as f32).powf(-0.5));
         Ok(p.push(Attention { visibility: self.visibility, rope, ..plain })?)
     }
+}
+
+/// A convolution in either layout, as a linear layer over the channels of each place in a window.
+pub fn kernel(
+    module: &Weights,
+    outputs: usize,
+    channels: usize,
+    window: &[usize],
+) -> Result<Affine> {
+    let torch_shape = [&[outputs, channels], window].concat();
+    let mlx_shape = [&[outputs], window, &[channels]].concat();
+    let (shape, places) = match module.shape("weight") == Some(&mlx_shape) {
+        true => (&mlx_shape, 1),
+        false => (&torch_shape, window.iter().product()),
+    };
+    let weight = channels_last(module.foreign().float_matrix("weight", shape)?, outputs, places)?;
+    module.export_matrix(Precision::Float, "weight", &mlx_shape, &weight);
+    Ok(Affine { weight, bias: Some(module.vector("bias", &[outputs])?) })
+}
+
+/// Reads `stored` as `[outputs, channels, places]` and gives `[outputs, places * channels]`.
+pub fn channels_last(stored: Matrix, outputs: usize, places: usize) -> Result<Matrix> {
+    let float = if let Format::Float(float) = stored.format() { float } else { FloatType::F32 };
+    let stored_rows = stored.rows() / outputs;
+    let (name, columns) = (stored.name().to_owned(), stored_rows * stored.columns());
+    let channels = columns / places;
+    let read = move |_, rows: Range<usize>, out: &mut [u8]| {
+        let numbers = stored.read(rows.start * stored_rows..rows.end * stored_rows)?.decode();
+        for (index, number) in numbers.into_iter().enumerate() {
+            let column = index % columns;
+            float.set(out, index - column + column % places * channels + column / places, number);
+        }
+        Ok(())
+    };
+    Ok(Matrix::new(&name, [outputs, columns], Format::Float(float), read)?)
 }

@@ -9,9 +9,12 @@ mod llama;
 mod phi3;
 pub mod qwen;
 mod qwen3_5;
+mod qwen3_vl;
+mod smolvlm;
 
 use crate::source::{Outline, Source};
 use crate::speech::{qwen3_asr, whisper};
+use crate::vision::{GEMMA4, QWEN, SMOLVLM, TowerKind};
 use kiln_checkpoint::{Config, Result};
 use kiln_program::NetworkBuilder;
 
@@ -19,6 +22,7 @@ pub struct Family {
     pub model_type: &'static str,
     pub name: &'static str,
     pub build: Build,
+    pub tower: Option<&'static TowerKind>,
 }
 
 type Build = fn(&Source, &mut NetworkBuilder) -> Result<Outline>;
@@ -30,13 +34,15 @@ const FAMILIES: &[Family] = &[
     family("qwen3", "Qwen3", qwen::qwen3),
     family("qwen3_moe", "Qwen3-MoE", qwen::qwen3_moe),
     family("qwen3_next", "Qwen3-Next", qwen3_5::qwen3_next),
-    family("qwen3_5", "Qwen3.5", qwen3_5::dense),
+    family("qwen3_5", "Qwen3.5", qwen3_5::dense).seeing(&QWEN),
     family("qwen3_5_text", "Qwen3.5", qwen3_5::dense),
-    family("qwen3_5_moe", "Qwen3.5-MoE", qwen3_5::mixture),
+    family("qwen3_5_moe", "Qwen3.5-MoE", qwen3_5::mixture).seeing(&QWEN),
     family("qwen3_5_moe_text", "Qwen3.5-MoE", qwen3_5::mixture),
+    family("qwen3_vl", "Qwen3-VL", qwen3_vl::dense).seeing(&QWEN),
+    family("qwen3_vl_moe", "Qwen3-VL-MoE", qwen3_vl::mixture).seeing(&QWEN),
     family("gemma3", "Gemma 3", gemma3::multimodal),
     family("gemma3_text", "Gemma 3", gemma3::text),
-    family("gemma4", "Gemma 4", gemma4::multimodal),
+    family("gemma4", "Gemma 4", gemma4::multimodal).seeing(&GEMMA4),
     family("gemma4_text", "Gemma 4", gemma4::text),
     family("gemma4_unified", "Gemma 4", gemma4::unified),
     family("deepseek_v2", "DeepSeek-V2", deepseek::v2),
@@ -45,15 +51,21 @@ const FAMILIES: &[Family] = &[
     family("gpt_oss", "gpt-oss", gpt_oss::build),
     family("phi3", "Phi-3", phi3::build),
     family("lfm2", "LFM2", lfm2::build),
+    family("idefics3", "SmolVLM", smolvlm::build).seeing(&SMOLVLM),
+    family("smolvlm", "SmolVLM", smolvlm::build).seeing(&SMOLVLM),
     family("whisper", "Whisper", whisper::build),
     family("qwen3_asr", "Qwen3-ASR", qwen3_asr::build),
 ];
 
 const fn family(model_type: &'static str, name: &'static str, build: Build) -> Family {
-    Family { model_type, name, build }
+    Family { model_type, name, build, tower: None }
 }
 
 impl Family {
+    const fn seeing(self, tower: &'static TowerKind) -> Self {
+        Self { tower: Some(tower), ..self }
+    }
+
     pub fn of(config: &Config) -> Result<&'static Self> {
         let model_type: String = config.get("model_type")?;
         FAMILIES.iter().find(|family| family.model_type == model_type).ok_or_else(|| {

@@ -34,11 +34,7 @@ pub fn qwen3_moe(source: &Source, network: &mut NetworkBuilder) -> Result<Outlin
         decoder(source, network, json!({"num_key_value_heads": 4, "num_experts_per_tok": 8}))?;
     let attention = SelfAttention::read(&decoder)?.with_head_norms(decoder.norms);
     let kinds = windows(&decoder.config, 0)?;
-    // transformers now saves the number of experts under another name, which mlx-lm does not know.
-    let count_key =
-        if source.config.has("num_local_experts") { "num_local_experts" } else { "num_experts" };
-    let mixture = Mixture::read(&decoder.config, count_key, None)?;
-    source.root.export_setting(&source.config, "num_experts", mixture.experts.count);
+    let mixture = Mixture::read_renamed(&decoder)?;
     decoder.pre_norm(
         |d, layer, x| {
             attention.in_pool(d.pool(kinds[layer.index])?).apply(
@@ -94,6 +90,15 @@ impl Mixture {
             step: config.optional_size("decoder_sparse_step")?.unwrap_or(1),
             dense_layers: config.optional("mlp_only_layers")?.unwrap_or_default(),
         })
+    }
+
+    /// transformers now saves the number of experts under another name, which mlx-lm does not know.
+    pub fn read_renamed(decoder: &Decoder) -> Result<Self> {
+        let renamed = decoder.config.has("num_local_experts");
+        let count_key = if renamed { "num_local_experts" } else { "num_experts" };
+        let mixture = Self::read(&decoder.config, count_key, None)?;
+        decoder.export_setting("num_experts", mixture.experts.count);
+        Ok(mixture)
     }
 
     pub fn apply(&self, d: &mut Decoder, layer: &Layer, x: Stream) -> Result<Value> {

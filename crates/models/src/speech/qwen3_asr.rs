@@ -3,10 +3,10 @@
 //! Three convolutions shrink each chunk of frames on its own, eightfold in time and in frequency.
 //! Attention then works within blocks of a few chunks, so each block is one step of the encoder.
 
-use super::convolution::{Convolution, channels_last, table_entry, taps};
+use super::convolution::{Convolution, table_entry, taps};
 use super::layer::{AttentionModules, Layer, Stack, norm, positions, sinusoids};
 use super::{Speech, WINDOW_FRAMES};
-use crate::blocks::encoder::{Heads, PlainMlp};
+use crate::blocks::encoder::{Heads, PlainMlp, channels_last};
 use crate::blocks::linear::Bias;
 use crate::blocks::mlp::activation;
 use crate::families::qwen;
