@@ -7,7 +7,7 @@ mod logging;
 mod progress;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{bench, doctor, hub, perplexity, quantize, run, serve};
+use commands::{bench, doctor, hub, perplexity, quantize, run, serve, transcribe};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -15,6 +15,7 @@ const EXAMPLES: &str = "\
 Examples:
   kiln run HuggingFaceTB/SmolLM2-135M-Instruct \"What is a kiln?\"
   kiln serve mlx-community/Qwen3-8B-4bit --port 8000
+  kiln transcribe openai/whisper-base memo.m4a
   kiln doctor
 
 MODEL is a Hugging Face name (owner/name, optionally with @revision) or a folder.";
@@ -36,6 +37,8 @@ enum Command {
     Run(run::Args),
     /// Serve OpenAI's and Anthropic's APIs, and a chat page
     Serve(serve::Args),
+    /// Turn speech into text or subtitles
+    Transcribe(transcribe::Args),
     /// Download a model, or its newest revision
     Pull(hub::PullArgs),
     /// List the downloaded models
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
+        Command::Transcribe(args) => transcribe::main(args),
         Command::Pull(args) => hub::pull(args),
         Command::List => hub::list(),
         Command::Quantize(args) => quantize::main(args),

@@ -11,6 +11,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(5);
 pub enum Unit {
     Bytes,
     Count,
+    Seconds,
 }
 
 /// Shows one stage at a time, and clears it when dropped.
@@ -63,6 +64,7 @@ impl Stage {
     fn new(name: &'static str, unit: Unit) -> Self {
         let amount = match unit {
             Unit::Bytes => "{decimal_bytes}/{decimal_total_bytes}, {decimal_bytes_per_sec}",
+            Unit::Seconds => "{pos}/{len} s",
             Unit::Count => "{pos}/{len}",
         };
         let style =

@@ -29,6 +29,7 @@ mod memory;
 mod model;
 mod options;
 mod requests;
+mod speech;
 #[cfg(feature = "internal-tools")]
 #[doc(hidden)]
 pub mod tools;
@@ -45,3 +46,6 @@ pub use load::Progress;
 pub use memory::MemoryPlan;
 pub use model::{Model, ModelInfo};
 pub use options::{Device, GenerateOptions, KvCache, LoadOptions, Prompt, Speculation};
+pub use speech::{
+    Language, Segment, SpeechEvent, Timestamps, TranscribeOptions, Transcript, Transcription, Word,
+};

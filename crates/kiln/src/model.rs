@@ -1,6 +1,7 @@
 //! A loaded model: its engine and its text side.
 
 use crate::load::{self, Runtime, Workload};
+use crate::speech::{self, Transcriber};
 use crate::vision::{self, Vision};
 use crate::{Error, GenerateOptions, LoadOptions, MemoryPlan, Progress, Result, Sampling, Stats};
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
@@ -23,6 +24,7 @@ pub(crate) struct Loaded {
     pub template: kiln_chat::Result<ChatTemplate>,
     pub guides: Guides,
     pub end_tokens: Vec<u32>,
+    pub transcriber: Option<Transcriber>,
     pub vision: Result<Vision, NoTower>,
 }
 
@@ -72,7 +74,8 @@ impl Model {
     ) -> Result<Self> {
         let folder = load::fetch(name, progress)?;
         let checkpoint = Checkpoint::open(&folder).map_err(Error::load)?;
-        let tokenizer = Tokenizer::from_folder(&folder).map_err(Error::load)?;
+        let tokenizer = Tokenizer::from_folder(&speech::tokenizer_folder(&checkpoint, progress)?)
+            .map_err(Error::load)?;
         let template = ChatTemplate::from_folder(&folder, &tokenizer);
         let built = vision::build_for(template.as_ref().ok(), &checkpoint, options)?;
         let drafting = load::drafting(&built, &tokenizer, options, progress)?;
@@ -93,13 +96,14 @@ impl Model {
             device,
             context_length: plan.context,
             vocabulary,
-            chats: true,
+            chats: built.speech.is_none(),
             takes_images: built.vision.is_ok(),
-            transcribes: false,
+            transcribes: built.speech.is_some(),
         };
         let sampling = default_sampling(checkpoint.generation())?;
         let guides = Guides::new(&tokenizer, vocabulary, &end_tokens);
         let vision = Vision::new(&built, plan.ceiling);
+        let transcriber = Transcriber::new(&built, &checkpoint, &tokenizer, &plan)?;
         let loaded = Loaded {
             info,
             plan,
@@ -109,6 +113,7 @@ impl Model {
             template,
             guides,
             end_tokens,
+            transcriber,
             vision,
         };
         Ok(Self(Arc::new(loaded)))
@@ -126,7 +131,12 @@ impl Model {
 
     /// The load now, and the totals so far.
     pub fn stats(&self) -> Stats {
-        self.0.engine.stats()
+        let mut stats = self.0.engine.stats();
+        if let Some(transcriber) = &self.0.transcriber {
+            // Between two of its windows, a recording is not in the engine.
+            (stats.running, stats.waiting) = transcriber.load();
+        }
+        stats
     }
 
     /// Fails, with the cause, once the model can no longer generate.

@@ -19,6 +19,7 @@ impl Model {
         chat: &ChatOptions,
         options: &GenerateOptions,
     ) -> Result<Generation> {
+        self.refuse_speech_model()?;
         let parts = messages.iter().flat_map(|message| &message.parts);
         let texts =
             parts.filter_map(|part| if let Part::Text(text) = part { Some(&**text) } else { None });
@@ -46,6 +47,7 @@ impl Model {
         format: Option<OutputFormat>,
         options: &GenerateOptions,
     ) -> Result<Generation> {
+        self.refuse_speech_model()?;
         let prepare = |prompt: &Prompt| {
             let tokens = match prompt {
                 Prompt::Tokens(tokens) => tokens.clone(),
@@ -62,6 +64,7 @@ impl Model {
 
     /// The prompt that [`Model::chat`] would give the model, however long it is.
     pub fn chat_tokens(&self, messages: &[Message], chat: &ChatOptions) -> Result<Vec<u32>> {
+        self.refuse_speech_model()?;
         let vision = vision::needed_for(messages, &self.0.vision)?;
         let rendered = self.render(messages, chat)?;
         let Some(vision) = vision else { return Ok(rendered.tokens) };
@@ -71,6 +74,17 @@ impl Model {
 
     fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<kiln_chat::Prompt> {
         Ok(self.0.template.as_ref().map_err(Clone::clone)?.prompt(messages, chat)?)
+    }
+
+    fn refuse_speech_model(&self) -> Result<()> {
+        if self.info().chats {
+            return Ok(());
+        }
+        let reason = format!(
+            "{} only transcribes audio; use `kiln transcribe` or /v1/audio/transcriptions",
+            self.info().family
+        );
+        Err(Error::invalid("model", reason))
     }
 
     /// Tokenizing megabytes takes seconds, so a huge prompt is judged by its start, and its

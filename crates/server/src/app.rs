@@ -10,7 +10,7 @@ use axum::routing::{get, post};
 use kiln::Model;
 
 use crate::access::{self, Access};
-use crate::api::{self, chat, completions, messages, models, responses, tokens};
+use crate::api::{self, audio, chat, completions, messages, models, responses, tokens};
 use crate::body::{self, RequestMemory};
 use crate::error::{ApiError, Result, excerpt};
 use crate::metrics::{self, Metrics};
@@ -34,7 +34,7 @@ impl App {
             name: options.served_model_name.clone().unwrap_or_else(|| model.info().name.clone()),
             model,
             started: api::unix_time(),
-            memory: RequestMemory::new(options.request_bytes() as usize),
+            memory: RequestMemory::new(options),
             fetcher: Fetcher::new(&options.allowed_media_hosts),
             metrics: Metrics::default(),
         }
@@ -48,6 +48,8 @@ impl App {
             .route("/v1/responses", job::route(responses::read))
             .route("/v1/messages", job::route(messages::read))
             .route("/v1/messages/count_tokens", post(messages::count_tokens))
+            .route("/v1/audio/transcriptions", audio::route(audio::Task::Transcribe))
+            .route("/v1/audio/translations", audio::route(audio::Task::Translate))
             .route("/v1/models", get(models::list))
             .route("/v1/models/{*name}", get(models::retrieve))
             .route("/tokenize", post(tokens::tokenize))

@@ -1,7 +1,8 @@
 //! Receives and parses bodies within a fixed amount of memory, however many arrive at once.
 //!
 //! A request leases room for its bytes before it reads them, and then room to work on them. The two
-//! come from separate pools and always in that order, so requests cannot deadlock.
+//! come from separate pools and always in that order, so requests cannot deadlock. A third pool
+//! bounds the one part of a reply that can grow large, its logprobs.
 
 use std::sync::Arc;
 
@@ -9,13 +10,14 @@ use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use kiln::ScoredToken;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use crate::app::{App, blocking};
 use crate::error::{ApiError, Result};
 use crate::json::{self, Object};
-use crate::limits;
+use crate::{Options, limits};
 
 /// A body this small takes no lease, so it never waits behind a slow upload.
 const SMALL_BODY: usize = 64 << 10;
@@ -23,9 +25,11 @@ const SMALL_BODY: usize = 64 << 10;
 const SMALL_WORK: usize = 256 << 10;
 /// A parsed value or key, with the slack of the list or map that holds it.
 const BYTES_PER_VALUE: usize = 96;
-/// The tokenizer's need for each byte of text, and the most text that it is counted for.
-const TOKENIZER_BYTES: usize = 48;
-const TOKENIZER_TEXT: usize = 256 << 10;
+/// A token and its value, as numbers and then as JSON.
+const BYTES_PER_LOGPROB: usize = 64;
+/// The tokenizer's need for each byte of text, and the most text that it works on at a time.
+const TOKENIZER_BYTES: usize = 64;
+const TOKENIZER_TEXT: usize = 32 << 10;
 
 pub type Lease = OwnedSemaphorePermit;
 
@@ -42,11 +46,23 @@ impl Pool {
     async fn lease(&self, bytes: usize) -> Option<Lease> {
         self.free.clone().acquire_many_owned(bytes.min(self.bytes) as u32).await.ok()
     }
+
+    /// For a request that already holds room, and so must not wait.
+    fn grow(&self, held: &mut Option<Lease>, bytes: usize) -> Result<()> {
+        let more = self.free.clone().try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
+        let more = more.map_err(|_| kiln::Error::Busy)?;
+        match held {
+            Some(lease) => lease.merge(more),
+            None => *held = Some(more),
+        }
+        Ok(())
+    }
 }
 
 pub struct RequestMemory {
     bodies: Pool,
     work: Pool,
+    replies: Pool,
 }
 
 /// A whole body, which counts against the server's memory until it is dropped.
@@ -57,18 +73,42 @@ pub struct Received {
 }
 
 impl RequestMemory {
-    pub fn new(bytes: usize) -> Self {
-        Self { bodies: Pool::new(bytes / 4), work: Pool::new(bytes / 4 * 3) }
+    pub fn new(options: &Options) -> Self {
+        let quarter = options.request_bytes() as usize / 4;
+        let replies = options.memory_ceiling.map_or(limits::LOGPROB_MEMORY, |_| quarter);
+        Self {
+            bodies: Pool::new(quarter),
+            work: Pool::new(2 * quarter),
+            replies: Pool::new(replies),
+        }
     }
 
     pub fn body_limit(&self) -> usize {
         self.bodies.bytes
     }
 
-    /// More room for a request that already has some, and so must not wait.
-    pub fn lease_more(&self, bytes: usize) -> Result<Lease> {
-        let lease = self.work.free.clone().try_acquire_many_owned(bytes as u32);
-        lease.map_err(|_| kiln::Error::Busy.into())
+    /// Lets the next upload in behind a body that will be needed for long, if there is other room.
+    pub fn keep(&self, body: &mut Received) {
+        body.bytes.shrink_to_fit();
+        let mut room = None;
+        if self.work.grow(&mut room, body.bytes.len()).is_ok() {
+            body.lease = room;
+        }
+    }
+
+    pub fn hold_download(&self, held: &mut Option<Lease>, bytes: usize) -> Result<()> {
+        self.work.grow(held, bytes)
+    }
+
+    /// Room for tokens that wait, with their alternatives, for the end of a reply.
+    pub fn hold_logprobs(&self, held: &mut Option<Lease>, tokens: &[ScoredToken]) -> Result<()> {
+        let entries: usize = tokens.iter().map(|token| 2 + token.top.len()).sum();
+        let (bytes, limit) = (entries * BYTES_PER_LOGPROB, self.replies.bytes);
+        if bytes + held.as_ref().map_or(0, Lease::num_permits) > limit {
+            let reason = format!("they would take over {limit} bytes; ask for fewer, or stream");
+            return Err(ApiError::invalid("logprobs", reason));
+        }
+        self.replies.grow(held, bytes)
     }
 
     pub async fn receive(&self, body: Body) -> Result<Received> {
@@ -108,15 +148,13 @@ impl RequestMemory {
     }
 
     async fn room_to_parse(&self, bytes: usize, values: usize) -> Result<Option<Lease>> {
-        // The parsed strings, and their copies in the messages.
-        let strings = 2 * bytes;
-        let most = (self.work.bytes - strings) / BYTES_PER_VALUE;
+        let most = (self.work.bytes - bytes) / BYTES_PER_VALUE;
         if values > most {
             return Err(too_large(format!(
                 "the body has {values} JSON values; the limit is {most}"
             )));
         }
-        let need = strings + values * BYTES_PER_VALUE + bytes.min(TOKENIZER_TEXT) * TOKENIZER_BYTES;
+        let need = bytes + values * BYTES_PER_VALUE + bytes.min(TOKENIZER_TEXT) * TOKENIZER_BYTES;
         Ok(if need > SMALL_WORK { self.work.lease(need).await } else { None })
     }
 }
@@ -162,10 +200,11 @@ impl JsonBody {
     ) -> Result<T> {
         let Self { app, received, room } = self;
         blocking(move || {
-            let _room = room;
-            let value = serde_json::from_slice(&received.bytes)
+            // The room that the bytes leave goes to the copies of their strings in the messages.
+            let (Received { bytes, lease: _lease }, _room) = (received, room);
+            let value = serde_json::from_slice(&bytes)
                 .map_err(|reason| ApiError::invalid("body", format!("not valid JSON: {reason}")))?;
-            drop(received);
+            drop(bytes);
             read(&app, &Object::root(&value)?)
         })
         .await
@@ -178,7 +217,11 @@ mod tests {
 
     use super::*;
 
-    const LIMIT: usize = 1 << 20;
+    const LIMIT: usize = 2 << 20;
+
+    fn least_memory() -> RequestMemory {
+        RequestMemory::new(&Options { memory_ceiling: Some(0), ..Options::default() })
+    }
 
     fn body(bytes: usize) -> Body {
         Body::from(vec![b' '; bytes])
@@ -186,7 +229,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_large_body_waits_for_room_and_a_small_one_does_not() {
-        let memory = RequestMemory::new(4 * LIMIT);
+        let memory = least_memory();
         let first = memory.receive(body(LIMIT)).await.unwrap();
         let mut second = Box::pin(memory.receive(body(LIMIT / 2)));
         assert!(second.as_mut().now_or_never().is_none());
@@ -197,7 +240,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_limit_holds_with_and_without_a_declared_length() {
-        let memory = RequestMemory::new(4 * LIMIT);
+        let memory = least_memory();
         let undeclared = Body::from_stream(body(LIMIT + 1).into_data_stream());
         for body in [body(LIMIT + 1), undeclared] {
             let error = memory.receive(body).await.err().unwrap();

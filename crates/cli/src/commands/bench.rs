@@ -22,7 +22,7 @@ pub struct Args {
     /// The tokens of the prompt that is timed; 0 skips it
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = count::<0, MOST_TOKENS>)]
     prefill: usize,
-    /// The tokens that each stream generates; 0 skips it
+    /// The tokens that each stream generates, with Whisper for 30 s of audio; 0 skips it
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = count::<0, MOST_TOKENS>)]
     decode: usize,
     /// The tokens in each stream's cache when decoding starts
@@ -64,10 +64,15 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     let mut bench =
         Bench::load(&args.model, &args.load.options(), work, &|at| reporter.loading(at))?;
     drop(reporter);
-    let parts = [
+    let (real_time_factor, transcribed) = bench.transcribe()?.unzip();
+    let mut parts = vec![
         ("prefill", format!("{prefill} tokens"), bench.prefill()?),
         ("decode", format!("{streams} x {decode} tokens, {depth} deep"), bench.decode()?),
     ];
+    if transcribed.is_some() {
+        let work = format!("{streams} x 30 s of audio, {decode} tokens each");
+        parts = vec![("transcribe", work, transcribed)];
+    }
     let peak = if profile { bench.peak()? } else { None };
     let weights = if tools::is_shape(&args.model) { "random" } else { "real" };
 
@@ -82,6 +87,9 @@ pub fn main(args: Args) -> anyhow::Result<()> {
                 report[format!("{part}_profile")] =
                     measured.profile.iter().map(|op| op_json(op, peak)).collect();
             }
+        }
+        if let Some(factor) = real_time_factor {
+            report["real_time_factor"] = json!(factor);
         }
         if let Some(peak) = peak {
             report["peak_bytes_per_second"] = json!(peak.bytes_per_second);
@@ -103,6 +111,9 @@ pub fn main(args: Args) -> anyhow::Result<()> {
             writeln!(out, "{part} ({work}): {tokens_per_second:.1} tokens/s")?;
             write_profile(out, profile, peak)?;
         }
+    }
+    if let Some(factor) = real_time_factor {
+        writeln!(out, "{factor:.1} times faster than real time")?;
     }
     Ok(())
 }

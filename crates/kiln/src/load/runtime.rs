@@ -3,9 +3,10 @@
 use super::{Drafting, Processor};
 use crate::memory::{Budget, Demand, Fit, FitError};
 use crate::vision::Allowance;
-use crate::{Error, LoadOptions, MemoryPlan, Progress, Result};
+use crate::{Error, LoadOptions, MemoryPlan, Progress, Result, speech};
 use kiln_engine::{Drafter, Engine, ModelDrafter, NgramDrafter, StartError};
 use kiln_models::Model as Built;
+use kiln_models::speech::Speech;
 use kiln_program::{Capacity, Limits, LoadProgress, MAX_TENTATIVE, Network};
 
 /// What the engine will be asked to do.
@@ -107,8 +108,9 @@ impl Runtime {
                 ..kiln_engine::Options::default()
             },
             context_was_chosen: options.max_context.is_some(),
-            span_rows: images.rows,
+            span_rows: built.speech.as_ref().map_or(images.rows, Speech::span_rows),
             two_way_rows: images.two_way_rows,
+            sequence_bytes: built.speech.as_ref().map_or(0, |_| speech::HOST_BYTES),
         };
         let Fit { limits, capacities, plan } = demand.fit(&budget)?;
         progress(Progress::Planned(plan.clone()));

@@ -33,6 +33,8 @@ pub(crate) struct Demand<'a> {
     pub span_rows: usize,
     /// The longest such run that has to be in one step.
     pub two_way_rows: usize,
+    /// Host memory that each running sequence holds outside the engine.
+    pub sequence_bytes: u64,
 }
 
 pub(crate) struct Fit {
@@ -107,7 +109,9 @@ impl Demand<'_> {
             let costs = self.device.costs(network, &limits).map_err(FitError::Device)?;
             Ok((costs, Needs::new(network, &limits, &self.engine, span_rows)))
         };
-        let parts = self.networks().zip([self.span_rows, 0]).map(part).collect::<Result<_>>()?;
+        let parts = self.networks().zip([self.span_rows, 0]).map(part);
+        let mut parts: Vec<(Costs, Needs)> = parts.collect::<Result<_>>()?;
+        parts[0].0.host += self.sequence_bytes * limits.sequences as u64;
         let grammars = GRAMMAR_BYTES_PER_TOKEN * self.network.vocabulary() as u64;
         Ok(Layout { limits, parts, process: budget.process.saturating_add(grammars) })
     }
@@ -186,7 +190,7 @@ impl Demand<'_> {
         if self.network.matrices().iter().any(|matrix| matrix.format().bits() > 8) {
             remedies.push("a 4-bit copy from `kiln quantize`");
         }
-        if self.network.programs.len() > 1 && self.span_rows > 0 {
+        if self.span_rows > 0 && self.sequence_bytes == 0 {
             remedies.push("--text-only");
         }
         remedies.push("a smaller model");

@@ -1,11 +1,14 @@
 //! Measures speed through the real scheduler and sampler, with no prefix cache or speculation.
 
+mod whisper;
+
 use crate::load::{self, Drafting, Processor, Runtime, Workload};
 use crate::{Error, LoadOptions, Progress, Result, Sampling};
 use kiln_engine::{Event, Request, Sink, Ticket};
+use kiln_models::speech::{Speech, Whisper};
 use kiln_program::{OpProfile, Peak, Random, TokenId};
 use std::collections::HashSet;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 /// An idle GPU's clock takes about this long to rise.
@@ -43,16 +46,22 @@ pub struct Bench {
     options: LoadOptions,
     vocabulary: usize,
     random: Random,
+    /// It is measured by the window, in place of prefill and decode.
+    whisper: Option<Arc<Whisper>>,
 }
 
 impl Bench {
     pub fn load(
         name: &str,
         options: &LoadOptions,
-        work: Workloads,
+        mut work: Workloads,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Self> {
         let mut built = load::build(&super::checkpoint_or_shape(name, progress)?, options)?;
+        let mut whisper = None;
+        if let Some(Speech::Whisper(model)) = &built.speech {
+            (whisper, work.prefill, work.depth) = (Some(model.clone()), 0, 0);
+        }
         let decoded = if work.decode == 0 { 0 } else { work.depth.saturating_add(work.decode) };
         let needed = work.prefill.max(decoded).saturating_add(2);
         if needed > built.context_length {
@@ -80,7 +89,7 @@ impl Bench {
             )));
         }
         let vocabulary = built.network.vocabulary();
-        Ok(Self { runtime, work, options, vocabulary, random: Random::new(0) })
+        Ok(Self { runtime, work, options, vocabulary, random: Random::new(0), whisper })
     }
 
     pub fn device(&self) -> &str {
@@ -110,7 +119,7 @@ impl Bench {
     /// Counts from the moment when every stream has read its prompt.
     pub fn decode(&mut self) -> Result<Option<Measurement>> {
         let Workloads { decode, depth, streams, .. } = self.work;
-        self.measure(decode, |bench, run| {
+        self.measure(if self.whisper.is_some() { 0 } else { decode }, |bench, run| {
             let (decode, depth) =
                 if run == Run::WarmUp { (decode.min(8), 1) } else { (decode, depth) };
             let prompts = (0..streams).map(|_| bench.prompt(depth.max(1))).collect();
@@ -161,6 +170,9 @@ impl Bench {
 
     /// Waits out the steps of cancelled streams, which would count against the next run.
     fn settle(&mut self) -> Result<()> {
+        if self.whisper.is_some() {
+            return Ok(());
+        }
         let prompts = vec![self.prompt(1)];
         self.start(prompts, 1)?.next_token().map(drop)
     }

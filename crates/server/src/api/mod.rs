@@ -1,5 +1,6 @@
 //! The routes. Each generating API is a `request` that reads a job and a `reply` that writes it.
 
+pub mod audio;
 mod blocks;
 pub mod chat;
 pub mod completions;

@@ -26,6 +26,7 @@ fn plan(shape: &str, ceiling: u64, chosen: bool) -> Result<MemoryPlan> {
         context_was_chosen: false,
         span_rows: 0,
         two_way_rows: 0,
+        sequence_bytes: 0,
     };
     let budget =
         Budget { ceiling, reason: "is allowed", chosen, device_ceiling: None, process: GB / 10 };

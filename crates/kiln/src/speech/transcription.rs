@@ -1,0 +1,95 @@
+//! The caller's end of a transcription.
+
+use super::session::{Session, Signal};
+use super::workers::{Place, Workers};
+use super::{Listener, Segment, Transcript};
+use crate::{Error, Result};
+use futures_channel::mpsc::{UnboundedReceiver, unbounded};
+use futures_util::StreamExt;
+use kiln_engine::Engine;
+use kiln_media::audio::Recording;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+
+/// News of a transcription.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum SpeechEvent {
+    /// The next stretch of speech. It will not change.
+    Segment(Segment),
+    /// So many seconds of the recording are done.
+    Progress(f64),
+    /// The last event, with all the segments again.
+    Finished(Transcript),
+}
+
+/// A recording that is being transcribed. Dropping it stops the work.
+///
+/// Iterating blocks; async code calls [`Transcription::next_event`]. Either ends after
+/// [`SpeechEvent::Finished`], or after one error.
+#[must_use = "dropping a transcription stops it"]
+pub struct Transcription {
+    events: UnboundedReceiver<Result<SpeechEvent>>,
+    signals: mpsc::Sender<Signal>,
+    seconds: f64,
+    _place: Place,
+}
+
+impl Transcription {
+    pub(super) fn start(
+        engine: &Engine,
+        workers: &Arc<Workers>,
+        recording: Recording,
+        listener: Box<dyn Listener>,
+        translated: bool,
+    ) -> Result<Self> {
+        engine.health()?;
+        let (sender, events) = unbounded();
+        let session = Session::new(engine.clone(), sender.clone());
+        let (signals, seconds) = (session.signals(), recording.expected_seconds());
+        let job = move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| session.run(recording, listener)));
+            let internal =
+                |_| Err(Error::Failed("this transcription hit an internal error".into()));
+            let finished = |whole| SpeechEvent::Finished(Transcript { translated, ..whole });
+            // Nobody listens to one that was cancelled.
+            sender.unbounded_send(outcome.unwrap_or_else(internal).map(finished)).ok();
+        };
+        Ok(Self { events, signals, seconds, _place: workers.submit(Box::new(job))? })
+    }
+
+    /// The length of the recording, as its container gives it.
+    pub fn seconds(&self) -> f64 {
+        self.seconds
+    }
+
+    /// Waits for the next event. It works on any executor, and loses nothing if it is cancelled.
+    pub async fn next_event(&mut self) -> Option<Result<SpeechEvent>> {
+        self.events.next().await
+    }
+
+    /// Blocks until the whole transcript is there.
+    pub fn finish(self) -> Result<Transcript> {
+        for event in self {
+            if let SpeechEvent::Finished(transcript) = event? {
+                return Ok(transcript);
+            }
+        }
+        Err(Error::Failed("this transcription has already ended".into()))
+    }
+}
+
+impl Iterator for Transcription {
+    type Item = Result<SpeechEvent>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        pollster::block_on(self.next_event())
+    }
+}
+
+impl Drop for Transcription {
+    fn drop(&mut self) {
+        // Its worker may have finished.
+        self.signals.send(Signal::Cancel).ok();
+    }
+}
