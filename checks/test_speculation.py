@@ -1,0 +1,49 @@
+"""Speculation changes how many steps a reply takes, and none of its tokens or logprobs."""
+
+import subprocess
+
+import pytest
+
+from harness import KILN, SMOL, serving, user
+from random_models import FAMILIES, greedy_chat, write_random
+from speculation_tasks import TASKS
+
+
+def replies(model, drafter, prompts, tokens):
+    """The replies, and the counts of accepted and drafted tokens and of steps."""
+    with serving(model, "--speculate", str(drafter)) as server:
+        choices = [greedy_chat(server, [user(prompt)], tokens)[0] for prompt in prompts]
+        metrics = server.metrics()
+    counts = ["draft_tokens_accepted", "draft_tokens", "steps"]
+    return choices, *(metrics[f"kiln_{name}_total"] for name in counts)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_drafts_that_are_right_mixed_or_wrong_change_nothing(tmp_path, kind):
+    model, prompts = write_random(tmp_path / "model", kind), ["Count to ten.", "Why is that? " * 9]
+    plain, _, drafted, _ = replies(model, "off", prompts, 150)
+    assert drafted == 0
+    shares = []
+    for noise in (0, 0.03, 100):
+        drafter = write_random(tmp_path / f"draft-{noise}", kind, noise)
+        choices, accepted, drafted, _ = replies(model, drafter, prompts, 150)
+        assert choices == plain
+        shares.append(accepted / drafted)
+    assert shares[0] == 1 > shares[1] > 0.2 > shares[2]
+    assert replies(model, "ngram", prompts, 150)[0] == plain
+
+
+def test_a_lookup_copies_a_passage_in_few_steps_on_a_real_model():
+    prompts = list(TASKS.values())
+    plain, _, _, plain_steps = replies(SMOL, "off", prompts, 100)
+    choices, accepted, drafted, steps = replies(SMOL, "ngram", prompts, 100)
+    assert choices == plain
+    assert 0 < accepted < drafted
+    assert steps < 0.7 * plain_steps
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):
+    command = [KILN, "run", SMOL, "Hello", "--speculate", write_random(tmp_path, "hybrid")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "vocabulary" in result.stderr
