@@ -7,6 +7,7 @@ FOLDER holds the `.jinja` templates of the models to check. `KILN_TOKENIZERS` ma
 between them, model folders whose tokenizers to check beside SmolLM2's and Whisper's.
 """
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -14,9 +15,10 @@ from pathlib import Path
 import jinja2
 import jsonschema
 import pytest
-from chat_driver import Inspector, byte_tokenizer, write_model
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from chat_driver import Inspector, byte_tokenizer, write_model
 
 ROOT = Path(__file__).parents[2]
 TEMPLATES = sorted(Path(os.environ["KILN_TEMPLATES"]).glob("*.jinja"))
@@ -50,6 +52,24 @@ TOOLS = [
         ["city", "days"],
     ),
     tool("find-file", {"glob": typed("string", pattern="^[a-z]{2,5}$")}, ["glob"]),
+]
+# Schemas as agents and their libraries write them, and a tool with nothing but a name.
+LOOSE_TOOLS = [
+    tool(
+        "edit",
+        {
+            "path": {"type": ["string", "null"], "default": None},
+            "mode": {"anyOf": [{"type": "string", "enum": ["a"]}, {"type": "null"}]},
+            "edits": {"type": "array", "items": {"$ref": "#/$defs/edit"}},
+            "extra": {"type": "object", "additionalProperties": {}},
+            "items": {},
+            "type": {"enum": [1, True]},
+        },
+        [],
+        additionalProperties=False,
+        **{"$defs": {"edit": {"type": "object", "properties": {"old": {"type": "string"}}}}},
+    ),
+    {"type": "function", "function": {"name": "list_all"}},
 ]
 ARGUMENTS = [
     {
@@ -106,6 +126,12 @@ CASES = {
     "two users": ([USER, AGAIN], ["First?", "Second?"], {}),
     "greeting": ([SYSTEM, ANSWER, USER], ["Answer", "First?"], {}),
     "tools": ([SYSTEM, USER], ["Rules", "find-file"], {"tools": TOOLS}),
+    "loose tools": ([USER], ["edits"], {"tools": LOOSE_TOOLS[:1]}),
+    "bare tool": ([USER], ["list_all"], {"tools": LOOSE_TOOLS[1:]}),
+    "empty turns": ([USER, say("assistant", ""), say("user", ""), AGAIN], ["Second?"], {}),
+    "only system": ([SYSTEM], ["Rules"], {}),
+    "stray result": ([USER, ANSWER, result(0)], ["Result0"], {}),
+    "past tools": ([USER, calls(1), result(0), ANSWER, AGAIN], ["8001", "Result0"], {}),
     "call": (
         [USER, calls(1, **THOUGHT), result(0)],
         ["find-file", "8001", "Result0"],
@@ -223,8 +249,9 @@ def test_a_rendered_call_parses_back_cut_at_every_byte(kiln, model, count):
 
     # The reply is what follows the question, less the start and the end of the turn.
     before, after = (prompt["text"].rsplit("First?", 1)[1] for prompt in (asked, whole))
-    shared = os.path.commonprefix([tokenizer.encode(before), tokenizer.encode(after)])
-    reply = tokenizer.decode(tokenizer.encode(after)[len(shared) :])
+    pairs = zip(tokenizer.encode(before), tokenizer.encode(after), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    reply = tokenizer.decode(tokenizer.encode(after)[shared:])
     for end in ends:
         reply = reply.split(end)[0]
     if before.rstrip().endswith("<think>") and "</think>" not in reply:

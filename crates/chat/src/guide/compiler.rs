@@ -126,6 +126,7 @@ impl Vocabulary {
 /// llguidance follows its reason with the grammar's text, which the request did not write.
 pub(super) fn grammar_error(field: &'static str, error: impl ToString) -> Error {
     let text = error.to_string();
+    let text = text.split_once("failed to compile JSON schema: ").map_or(&*text, |(_, why)| why);
     let is_listing = |line: &&str| {
         line.split_once('|').is_some_and(|(number, _)| {
             number.chars().all(|character| character == ' ' || character.is_ascii_digit())

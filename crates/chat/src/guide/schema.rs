@@ -1,15 +1,19 @@
 //! Checks JSON schemas from outside before the grammar compiler sees them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
 use crate::types::{Types, resolve};
 
 const MAX_DEPTH: usize = 100;
-/// The compiler spends memory on every item or property that a bound counts.
+/// The compiler spends memory on every item or property that a bound counts, and again for each
+/// reference that it has to expand.
 const MAX_COUNT: f64 = 10_000.0;
+const MAX_TOTAL_COUNT: f64 = 2e6;
 const COUNTS: [&str; 4] = ["minItems", "maxItems", "minProperties", "maxProperties"];
+/// No reply is long enough for a schema whose shortest value has more characters.
+const MAX_SHORTEST: f64 = 1e6;
 /// Keywords whose values are data, and keywords whose keys are names.
 const DATA: [&str; 4] = ["const", "enum", "default", "examples"];
 const NAMED_SCHEMAS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
@@ -25,91 +29,147 @@ pub(super) enum Unenforceable {
 
 /// The Lark expression for JSON that follows `schema`.
 pub(super) fn expression(schema: &Value, unenforceable: Unenforceable) -> Result<String, String> {
-    check(schema)?;
+    let survey = Survey::of(schema)?;
     let mut schema = match schema {
         Value::Object(_) => schema.clone(),
         Value::Bool(true) => json!({}),
         _ => return Err("the schema must be a JSON object".into()),
     };
     let lenient = unenforceable == Unenforceable::Ignore;
+    let as_any_of = lenient || !survey.choices_may_overlap;
     schema["x-guidance"] =
-        json!({"whitespace_pattern": WHITE_SPACE, "lenient": lenient, "coerce_one_of": lenient});
+        json!({"whitespace_pattern": WHITE_SPACE, "lenient": lenient, "coerce_one_of": as_any_of});
     Ok(format!("%json {schema}"))
 }
 
 pub(super) fn check(schema: &Value) -> Result<(), String> {
-    let mut references = HashMap::new();
-    inspect(schema, schema, 0, &mut references)?;
-    // A reference is finite once its target is, given the references already known to be.
-    for _ in 0..MAX_DEPTH {
-        if is_finite(schema, schema, &references) {
-            return Ok(());
-        }
-        let finite = references.iter().filter(|(_, target)| is_finite(target, schema, &references));
-        let finite: Vec<&str> = finite.map(|(name, _)| *name).collect();
-        if finite.is_empty() {
-            return Err("the schema refers to itself without end, so no value can meet it".into());
-        }
-        for name in finite {
-            references.remove(name);
-        }
-    }
-    Err(format!("the schema's references are nested more than {MAX_DEPTH} deep"))
+    Survey::of(schema).map(drop)
 }
 
-/// Applies the limits, and collects each reference with its target.
-fn inspect<'a>(
-    schema: &'a Value,
+struct Survey<'a> {
     root: &'a Value,
-    depth: usize,
-    references: &mut HashMap<&'a str, &'a Value>,
-) -> Result<(), String> {
-    if depth > MAX_DEPTH {
-        return Err(format!("the schema is nested more than {MAX_DEPTH} deep"));
-    }
-    if let Some(reference) = schema["$ref"].as_str() {
-        if !reference.starts_with('#') {
-            return Err(format!("{reference:?} is outside the schema, and nothing is fetched"));
-        }
-        references.extend(resolve(schema, root).map(|target| (reference, target)));
-    }
-    let is_too_large = |keyword: &&str| schema[*keyword].as_f64().is_some_and(|n| n > MAX_COUNT);
-    if let Some(keyword) = COUNTS.into_iter().find(is_too_large) {
-        return Err(format!("{keyword} may be at most {MAX_COUNT}"));
-    }
-    let mut children: Vec<&Value> = schema.as_array().into_iter().flatten().collect();
-    for (keyword, value) in schema.as_object().into_iter().flatten() {
-        match value.as_object() {
-            Some(named) if NAMED_SCHEMAS.contains(&keyword.as_str()) => {
-                children.extend(named.values())
-            }
-            _ if DATA.contains(&keyword.as_str()) => {}
-            _ => children.push(value),
-        }
-    }
-    children.into_iter().try_for_each(|child| inspect(child, root, depth + 1, references))
+    targets: HashMap<&'a str, &'a Value>,
+    /// The shortest value of each reference's target, as far as it is known.
+    shortest: HashMap<&'a str, f64>,
+    references: usize,
+    total_count: f64,
+    /// Whether a value might meet two branches of some `oneOf`.
+    choices_may_overlap: bool,
 }
 
-/// Whether some value of finite size can meet `schema` without following an `unproven` reference.
-fn is_finite(schema: &Value, root: &Value, unproven: &HashMap<&str, &Value>) -> bool {
-    let finite = |part: &Value| is_finite(part, root, unproven);
-    let list = |keyword: &str| schema[keyword].as_array();
-    if schema["$ref"].as_str().is_some_and(|reference| unproven.contains_key(reference)) {
-        return false;
+impl<'a> Survey<'a> {
+    fn of(root: &'a Value) -> Result<Self, String> {
+        let mut survey = Self {
+            root,
+            targets: HashMap::new(),
+            shortest: HashMap::new(),
+            references: 0,
+            total_count: 0.0,
+            choices_may_overlap: false,
+        };
+        survey.visit(root, 0)?;
+        if survey.total_count * (1 + survey.references) as f64 > MAX_TOTAL_COUNT {
+            return Err("the schema's bounds on items and properties add up to too many".into());
+        }
+        survey.check_that_a_value_fits()?;
+        Ok(survey)
     }
-    let contents_are_finite = match schema.get("type").map(|_| Types::of(schema, root)) {
-        Some(Types::OBJECT) => {
-            let required = list("required").into_iter().flatten().filter_map(Value::as_str);
-            let required: std::collections::HashSet<&str> = required.collect();
-            required.into_iter().all(|name| finite(&schema["properties"][name]))
+
+    fn visit(&mut self, schema: &'a Value, depth: usize) -> Result<(), String> {
+        if depth > MAX_DEPTH {
+            return Err(format!("the schema is nested more than {MAX_DEPTH} deep"));
         }
-        Some(Types::ARRAY) => {
-            schema["minItems"].as_u64().unwrap_or(0) == 0 || finite(&schema["items"])
+        if let Some(reference) = schema["$ref"].as_str() {
+            if !reference.starts_with('#') {
+                return Err(format!("{reference:?} is outside the schema, and nothing is fetched"));
+            }
+            self.references += 1;
+            self.targets.extend(resolve(schema, self.root).map(|target| (reference, target)));
         }
-        _ => true,
-    };
-    let mut choices = ["anyOf", "oneOf"].into_iter().filter_map(list);
-    contents_are_finite
-        && list("allOf").is_none_or(|parts| parts.iter().all(finite))
-        && choices.all(|options| options.is_empty() || options.iter().any(finite))
+        for keyword in COUNTS {
+            let count = bound(schema, keyword);
+            if count > MAX_COUNT {
+                return Err(format!("{keyword} may be at most {MAX_COUNT}"));
+            }
+            self.total_count += count;
+        }
+        if let Some(branches) = schema["oneOf"].as_array() {
+            self.choices_may_overlap |= !self.are_told_apart(branches);
+        }
+        let mut children: Vec<&Value> = schema.as_array().into_iter().flatten().collect();
+        for (keyword, value) in schema.as_object().into_iter().flatten() {
+            match value.as_object() {
+                Some(named) if NAMED_SCHEMAS.contains(&keyword.as_str()) => {
+                    children.extend(named.values());
+                }
+                _ if DATA.contains(&keyword.as_str()) => {}
+                _ => children.push(value),
+            }
+        }
+        children.into_iter().try_for_each(|child| self.visit(child, depth + 1))
+    }
+
+    /// Whether the branches are objects with a required tag that has another constant in each.
+    fn are_told_apart(&self, branches: &[Value]) -> bool {
+        let branches: Vec<&Value> =
+            branches.iter().map(|branch| resolve(branch, self.root).unwrap_or(branch)).collect();
+        let tag_of = |branch: &Value, name: &str| {
+            let is_tagged = branch["type"] == "object" && required(branch).contains(name);
+            branch["properties"][name].get("const").filter(|_| is_tagged).map(Value::to_string)
+        };
+        branches.first().into_iter().flat_map(|first| required(first)).any(|name| {
+            let tags: Option<HashSet<_>> = branches.iter().map(|each| tag_of(each, name)).collect();
+            tags.is_some_and(|tags| tags.len() == branches.len())
+        })
+    }
+
+    /// Every reference starts out as endless; each round shortens those that the last one allows.
+    fn check_that_a_value_fits(&mut self) -> Result<(), String> {
+        self.shortest = self.targets.keys().map(|name| (*name, f64::INFINITY)).collect();
+        for _ in 0..MAX_DEPTH {
+            let targets = self.targets.iter();
+            let next = targets.map(|(name, target)| (*name, self.shortest(target))).collect();
+            if std::mem::replace(&mut self.shortest, next) == self.shortest {
+                break;
+            }
+        }
+        match self.shortest(self.root) {
+            f64::INFINITY => Err("the schema refers to itself without end, or too deeply".into()),
+            length if length > MAX_SHORTEST => {
+                Err(format!("the schema's shortest value has over {MAX_SHORTEST} characters"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A lower bound on the characters of a value that meets `schema`.
+    fn shortest(&self, schema: &Value) -> f64 {
+        let each = |keyword: &str| {
+            schema[keyword].as_array().into_iter().flatten().map(|part| self.shortest(part))
+        };
+        let contents = match schema.get("type").map(|_| Types::of(schema, self.root)) {
+            Some(Types::OBJECT) => {
+                required(schema).iter().map(|name| self.shortest(&schema["properties"][name])).sum()
+            }
+            Some(Types::ARRAY) if bound(schema, "minItems") > 0.0 => {
+                bound(schema, "minItems") * self.shortest(&schema["items"])
+            }
+            Some(Types::STRING) => bound(schema, "minLength"),
+            _ => 0.0,
+        };
+        let target = schema["$ref"].as_str().and_then(|name| self.shortest.get(name)).copied();
+        let choices = ["anyOf", "oneOf"].map(|keyword| each(keyword).reduce(f64::min));
+        each("allOf")
+            .chain(target)
+            .chain(choices.into_iter().flatten())
+            .fold(1.0 + contents, f64::max)
+    }
+}
+
+fn bound(schema: &Value, keyword: &str) -> f64 {
+    schema[keyword].as_f64().unwrap_or(0.0).max(0.0)
+}
+
+fn required(schema: &Value) -> HashSet<&str> {
+    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect()
 }

@@ -255,6 +255,8 @@ fn a_format_with_automatic_tools_allows_either() {
 fn impossible_and_oversized_formats_are_refused_with_the_reason() {
     let endless = json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]});
     let deep = (0..120).fold(json!({}), |inner, _| json!({"items": inner}));
+    let grow = |inner, _| json!({"type": "array", "items": inner, "minItems": 100});
+    let vast = (0..4).fold(json!({}), grow);
     let many = json!({"type": "array", "minItems": 1_000_000_000});
     let schemas = [
         (json!({"$ref": "#"}), "refers to itself"),
@@ -265,6 +267,9 @@ fn impossible_and_oversized_formats_are_refused_with_the_reason() {
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"const": "x".repeat(2 << 20)}), "larger than"),
         (deep, "nested"),
+        (vast, "shortest value"),
+        (json!({"prefixItems": vec![json!({"maxItems": 9_999}); 300]}), "add up"),
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
         (many.clone(), "minItems"),
     ];
     let others = [
@@ -279,6 +284,19 @@ fn impossible_and_oversized_formats_are_refused_with_the_reason() {
         let error = guide(&model, &model.plan(&formatted(format))).err().expect(reason).to_string();
         assert!(error.starts_with("response_format: ") && error.contains(reason), "{error}");
     }
+}
+
+#[test]
+fn a_tagged_union_is_enforced() {
+    let kind =
+        |tag| json!({"type": "object", "properties": {"k": {"const": tag}}, "required": ["k"]});
+    let union = json!({"oneOf": [{"$ref": "#/$defs/one"}, kind(2)], "$defs": {"one": kind(1)},
+                       "discriminator": {"propertyName": "k"}});
+    let model = Model::new(TURNS);
+    let guided = Guided::new(&model, &formatted(OutputFormat::JsonSchema(union)));
+    assert!(
+        guided.allows("{\"k\":1}") && guided.allows("{\"k\":2}") && !guided.allows("{\"k\":3}")
+    );
 }
 
 #[test]
