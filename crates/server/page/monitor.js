@@ -4,6 +4,7 @@ import { call } from "./api.js";
 import { byId, element } from "./dom.js";
 
 const POINTS = 60;
+const WIDTH = 100;
 const HEIGHT = 20;
 
 const bytes = (count) =>
@@ -20,6 +21,7 @@ const READINGS = {
   Queue({ requests_running: running, requests_waiting: waiting }) {
     return { point: running + waiting, value: `${running} running`, detail: `${waiting} waiting` };
   },
+  // The plan, less the cache pages that hold nothing.
   Memory(metrics) {
     const { memory_planned_bytes: top, memory_cache_bytes: cache, cache_pages: pages } = metrics;
     const free = pages - metrics.cache_pages_used - metrics.cache_pages_cached;
@@ -43,7 +45,7 @@ class Plot {
     const shape = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
     const svg = shape("svg");
     [this.#area, this.#line, this.read] = [shape("polygon"), shape("polyline"), read];
-    svg.setAttribute("viewBox", `0 0 ${POINTS - 1} ${HEIGHT}`);
+    svg.setAttribute("viewBox", `0 0 ${WIDTH} ${HEIGHT}`);
     svg.setAttribute("preserveAspectRatio", "none");
     svg.ariaHidden = "true";
     svg.append(this.#area, this.#line);
@@ -56,10 +58,10 @@ class Plot {
     this.#value.textContent = value;
     this.#detail.textContent = detail;
     const scale = (HEIGHT - 4) / (top ?? Math.max(1, ...this.#points));
-    const first = POINTS - this.#points.length;
-    const line = this.#points.map((y, x) => `${first + x},${HEIGHT - 1 - y * scale}`).join(" ");
+    const step = WIDTH / Math.max(1, this.#points.length - 1);
+    const line = this.#points.map((y, x) => `${x * step},${HEIGHT - 1 - y * scale}`).join(" ");
     this.#line.setAttribute("points", line);
-    this.#area.setAttribute("points", `${first},${HEIGHT} ${line} ${POINTS - 1},${HEIGHT}`);
+    this.#area.setAttribute("points", `0,${HEIGHT} ${line} ${WIDTH},${HEIGHT}`);
   }
 }
 

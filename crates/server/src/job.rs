@@ -1,19 +1,21 @@
 //! The one request that every API maps onto, and the loop that turns its events into a reply.
 
+use std::slice;
 use std::sync::Arc;
 
 use axum::Extension;
+use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
 use futures_util::stream;
 use kiln::{
     ChatOptions, Event, FinishReason, GenerateOptions, Generation, Message, Model, OutputFormat,
-    Prompt, Usage,
+    Prompt, Update, Usage,
 };
 use tokio::time::{Instant, timeout_at};
 
 use crate::app::App;
-use crate::body::JsonBody;
+use crate::body::{JsonBody, RequestMemory};
 use crate::error::{ApiError, Result};
 use crate::exchange::Exchange;
 use crate::json::Object;
@@ -57,9 +59,9 @@ pub trait Reply: Send {
 pub type ReadJob = fn(&mut Reader, &Object) -> Result<Job>;
 
 pub fn route(read: ReadJob) -> MethodRouter<Arc<App>> {
-    post(move |Extension(exchange): Extension<Arc<Exchange>>, body: JsonBody| async move {
-        let run = body.read(move |app, request| Run::start(app, request, read, exchange)).await?;
-        if run.streams { Ok(run.stream()) } else { run.whole().await }
+    post(async move |app: State<Arc<App>>, exchange: Extension<Arc<Exchange>>, body: JsonBody| {
+        let run = body.read(move |app, request| Run::start(app, request, read, exchange.0)).await?;
+        if run.streams { Ok(run.stream()) } else { run.whole(&app.memory).await }
     })
 }
 
@@ -87,8 +89,18 @@ impl Run {
         Ok(Self { generation, reply, streams, shows_stop_string, choices, usage, exchange })
     }
 
-    async fn whole(mut self) -> Result<Response> {
-        while self.step(None).await? {}
+    async fn whole(mut self, memory: &RequestMemory) -> Result<Response> {
+        let mut room = None;
+        while let Some(update) = self.next().await? {
+            match &update.event {
+                Event::PromptLogprobs(tokens) => memory.hold_logprobs(&mut room, tokens)?,
+                Event::Logprobs(token) => {
+                    memory.hold_logprobs(&mut room, slice::from_ref(token))?
+                }
+                _ => {}
+            }
+            self.write(update, None);
+        }
         Ok(self.reply.whole(self.usage))
     }
 
@@ -106,10 +118,10 @@ impl Run {
     async fn fill(&mut self, frames: &mut Frames) -> bool {
         let deadline = Instant::now() + sse::KEEP_ALIVE;
         while frames.is_empty() {
-            match timeout_at(deadline, self.step(Some(frames))).await {
+            match timeout_at(deadline, self.next()).await {
                 Err(_silence) => self.reply.keep_alive(frames),
-                Ok(Ok(true)) => {}
-                Ok(Ok(false)) => {
+                Ok(Ok(Some(update))) => self.write(update, Some(frames)),
+                Ok(Ok(None)) => {
                     self.reply.end(self.usage, frames);
                     return false;
                 }
@@ -122,10 +134,12 @@ impl Run {
         true
     }
 
-    /// Passes one event to the reply, if there is one more.
-    async fn step(&mut self, mut stream: Option<&mut Frames>) -> Result<bool> {
-        let Some(update) = self.generation.next_update().await else { return Ok(false) };
-        let update = update.inspect_err(|_| self.exchange.record().ending = Some("failed"))?;
+    async fn next(&mut self) -> Result<Option<Update>> {
+        let update = self.generation.next_update().await.transpose();
+        Ok(update.inspect_err(|_| self.exchange.record().ending = Some("failed"))?)
+    }
+
+    fn write(&mut self, update: Update, mut stream: Option<&mut Frames>) {
         self.note(update.choice, &update.event);
         if self.shows_stop_string
             && let Event::Finished(FinishReason::StopString(stop), _) = &update.event
@@ -133,7 +147,6 @@ impl Run {
             self.reply.event(update.choice, Event::Text(stop.clone()), stream.as_deref_mut());
         }
         self.reply.event(update.choice, update.event, stream);
-        Ok(true)
     }
 
     fn note(&mut self, choice: usize, event: &Event) {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 /// Bytes for all the requests that are being received and read. One body may take a quarter.
 pub const REQUEST_MEMORY: RangeInclusive<u64> = 8 << 20..=256 << 20;
+/// Bytes for the logprobs of unfinished replies, if the process has no ceiling.
+pub const LOGPROB_MEMORY: usize = 1 << 30;
 pub const JSON_DEPTH: usize = 100;
 pub const MESSAGES: usize = 20_000;
 /// `n`.

@@ -45,6 +45,6 @@ impl Options {
     /// The memory for requests that are being received and read, which a plan should set aside.
     pub fn request_bytes(&self) -> u64 {
         let (least, most) = limits::REQUEST_MEMORY.into_inner();
-        self.memory_ceiling.map_or(most, |ceiling| (ceiling / 16).clamp(least, most))
+        self.memory_ceiling.map_or(most, |ceiling| (ceiling / 12).clamp(least, most))
     }
 }

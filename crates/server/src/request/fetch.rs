@@ -25,17 +25,12 @@ pub struct Downloads {
     files: usize,
     bytes: usize,
     deadline: Instant,
-    leases: Vec<Lease>,
+    lease: Option<Lease>,
 }
 
 impl Downloads {
     pub fn new() -> Self {
-        Self {
-            files: 0,
-            bytes: 0,
-            deadline: Instant::now() + limits::FETCH_TIME,
-            leases: Vec::new(),
-        }
+        Self { files: 0, bytes: 0, deadline: Instant::now() + limits::FETCH_TIME, lease: None }
     }
 }
 
@@ -77,7 +72,7 @@ impl Fetcher {
             if downloads.bytes > limit {
                 return Err(url.invalid(format!("the images are over the limit of {limit} bytes")));
             }
-            downloads.leases.push(memory.lease_more(bytes)?);
+            memory.hold_download(&mut downloads.lease, bytes)?;
         }
     }
 
@@ -160,7 +155,11 @@ mod tests {
 
     fn fetch(hosts: &[String], address: &str) -> Result<Vec<u8>> {
         let url = Field { value: &format!("http://{address}/a").into(), path: "url".into() };
-        Fetcher::new(hosts).fetch(&url, &mut Downloads::new(), &RequestMemory::new(1 << 20))
+        Fetcher::new(hosts).fetch(
+            &url,
+            &mut Downloads::new(),
+            &RequestMemory::new(&crate::Options::default()),
+        )
     }
 
     #[test]

@@ -15,6 +15,7 @@ use crate::json::Object;
 use crate::sse::Frames;
 
 pub struct MessageReply {
+    has_started: bool,
     blocks: Blocks,
     message: Draft,
 }
@@ -42,7 +43,7 @@ impl MessageReply {
         let model = request.optional("model")?.unwrap_or_else(|| app.name.clone());
         let id = new_id("msg_");
         let message = Draft { id, model, hides_thinking, content: Vec::new(), finish: None };
-        Ok(Self { blocks: Blocks::default(), message })
+        Ok(Self { has_started: false, blocks: Blocks::default(), message })
     }
 }
 
@@ -50,6 +51,7 @@ impl Reply for MessageReply {
     fn event(&mut self, _: usize, event: Event, mut stream: Option<&mut Frames>) {
         match (&event, &mut stream) {
             (Event::Started(usage), Some(stream)) => {
+                self.has_started = true;
                 stream
                     .typed(&json!({"type": "message_start", "message": self.message.json(*usage)}));
             }
@@ -57,6 +59,11 @@ impl Reply for MessageReply {
             _ => {}
         }
         self.blocks.push(&event, &mut BlockWriter { message: &mut self.message, stream });
+    }
+
+    /// `message_start` has to be the first event, and it waits for the count of cached tokens.
+    fn keep_alive(&mut self, stream: &mut Frames) {
+        if self.has_started { stream.typed(&json!({"type": "ping"})) } else { stream.keep_alive() }
     }
 
     fn end(&mut self, usage: Usage, stream: &mut Frames) {
