@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+
 from harness import SMOL, Server, serving
 from samples import AGENT, PLAIN
 from tiny_models import write_scripted

@@ -1,0 +1,124 @@
+"""Keys, Host and Origin, CORS, and what a request may make the server read."""
+
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import anthropic
+import openai
+import pytest
+
+from harness import KILN, serving, user
+from samples import CHAT, CHAT_ROUTES, MESSAGES, RESPONSES, ROUTES, asking
+
+
+def image_part(route, url):
+    if route == MESSAGES:
+        return {"type": "image", "source": {"type": "url", "url": url}}
+    if route == RESPONSES:
+        return {"type": "input_image", "image_url": url}
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.fixture
+def website():
+    """The URL of a local site, and the paths that it has been asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{site.server_port}", asked
+        site.shutdown()
+
+
+def failed_start(*flags):
+    """The folder does not exist, so any other complaint comes before a model is loaded."""
+    command = [KILN, "serve", "/no/such/model", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert result.returncode != 0
+    return result.stderr
+
+
+def test_a_bind_beyond_loopback_needs_a_key():
+    message = failed_start("--host", "0.0.0.0")
+    assert "--api-key" in message and "--allow-no-api-key" in message
+
+
+def test_a_busy_port_is_named(plain):
+    assert f"port {plain.port} is already in use" in failed_start("--port", str(plain.port))
+
+
+def test_a_key_guards_all_but_health_and_the_page(plain_folder):
+    with serving(plain_folder, "--api-key", "sesame") as server:
+        for path in [*ROUTES, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"]:
+            assert server.http.post(path, json={}).status_code == 401
+        statuses = [server.http.get(it).status_code for it in ("/v1/models", "/metrics", "/")]
+        assert statuses == [401, 401, 200]
+
+        request = {"model": str(plain_folder), "messages": [user("Hi")], "max_tokens": 4}
+        with pytest.raises(openai.AuthenticationError):
+            server.openai.chat.completions.create(**request)
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            server.anthropic.messages.create(**request)
+        server.openai.api_key = server.anthropic.api_key = "sesame"
+        assert server.openai.chat.completions.create(**request).choices
+        assert server.anthropic.messages.create(**request).content
+
+        headers = {"x-api-key": "sesame", "host": "studio.test", "origin": "https://ui.test"}
+        assert server.http.get("/v1/models", headers=headers).status_code == 200
+        assert "sesame" not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "rebound.test"}, 403),
+        ({"host": "rebound.test", "origin": "http://rebound.test"}, 403),
+        ({"origin": "https://page.test"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "localhost:1", "origin": "http://localhost:1"}, 200),
+    ],
+)
+def test_without_a_key_another_sites_page_cannot_drive_the_server(plain, headers, status):
+    response = plain.http.post(CHAT, json=asking(CHAT), headers=headers)
+    assert response.status_code == status
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_cors_and_other_host_names_are_opt_in(plain_folder):
+    origin = "https://ui.test"
+    with serving(plain_folder, "--cors-origin", origin, "--allow-host", "studio.test") as server:
+        wish = {"access-control-request-method": "POST", "access-control-request-headers": "x-a"}
+        preflight = server.http.options(CHAT, headers={"origin": origin, **wish})
+        assert preflight.headers["access-control-allow-headers"] == "x-a"
+        error = server.http.post(CHAT, json={}, headers={"origin": origin, "host": "studio.test"})
+        assert (error.status_code, error.headers["access-control-allow-origin"]) == (400, origin)
+        other = server.http.options(CHAT, headers={"origin": "https://other.test", **wish})
+        assert other.status_code == 403
+
+
+@pytest.mark.parametrize("route", CHAT_ROUTES)
+def test_no_url_or_path_in_a_request_is_read(plain, website, tmp_path, route):
+    url, asked = website
+    picture = tmp_path / "picture.png"
+    picture.write_bytes(b"not for the server")
+    for place in [f"{url}/picture.png", picture.as_uri(), str(picture)]:
+        assert (
+            plain.http.post(route, json=asking(route, [image_part(route, place)])).status_code
+            == 400
+        )
+    schema = {"$ref": f"{url}/schema.json"}
+    assert plain.http.post(route, json=asking(route, guided_json=schema)).status_code == 400
+    assert asked == []
+
+
+@pytest.mark.parametrize("route", CHAT_ROUTES)
+def test_an_image_for_a_model_with_no_tower_is_refused(plain, route):
+    part = image_part(route, "data:image/png;base64,AAAA")
+    response = plain.http.post(route, json=asking(route, [part]))
+    assert response.status_code == 400 and "takes no images" in response.text
