@@ -6,7 +6,9 @@ import mlx.core as mx
 import torch
 import transformers
 from mlx_lm.utils import load_model
+from transformers.utils.quantization_config import Mxfp4Config
 
+from .cases import Config
 from .checkpoints import read_config
 
 transformers.logging.set_verbosity_error()
@@ -17,9 +19,9 @@ mx.disable_compile()
 
 def by_transformers(folder: Path, tokens: list[int]) -> list[float]:
     config = read_config(folder)
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options: Config = {"attn_implementation": "eager", "experts_implementation": "eager"}
     if "quantization_config" in config:
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     model, faults = getattr(transformers, config["architectures"][0]).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, **options
     )

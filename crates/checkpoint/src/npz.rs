@@ -73,8 +73,10 @@ fn parse_header(header: &str) -> Option<(Dtype, Vec<usize>)> {
     };
     let lengths =
         between("'shape': (", ')')?.split(',').map(str::trim).filter(|text| !text.is_empty());
-    let shape = lengths.map(|length| length.parse().ok()).collect::<Option<_>>()?;
-    header.contains("'fortran_order': False").then_some((dtype, shape))
+    let shape: Vec<usize> = lengths.map(|length| length.parse().ok()).collect::<Option<_>>()?;
+    // MLX calls a vector column-major, which it is as well.
+    let is_vector = shape.iter().filter(|&&length| length > 1).count() <= 1;
+    (is_vector || header.contains("'fortran_order': False")).then_some((dtype, shape))
 }
 
 #[cfg(test)]
@@ -89,6 +91,15 @@ mod tests {
         let zip = [ENTRY, &[0; 22], &lengths, name.as_bytes(), &[0; 20]].concat();
         let array = [ARRAY, &[header.len() as u8, 0], header.as_bytes()].concat();
         [zip, array, numbers.iter().flat_map(|number| number.to_le_bytes()).collect()].concat()
+    }
+
+    #[test]
+    fn only_a_vector_may_be_column_major() {
+        let parse = |shape| {
+            parse_header(&format!("{{'descr': '<V2', 'fortran_order': True, 'shape': {shape}}}"))
+        };
+        assert_eq!(parse("(64, )"), Some((Dtype::BF16, vec![64])));
+        assert_eq!(parse("(64, 2, )"), None);
     }
 
     #[test]

@@ -53,17 +53,18 @@ pub(crate) fn rows(
     width: usize,
     tolerance: f32,
 ) -> Result<f32, String> {
-    /// A narrower row can be near zero by chance, so the whole value gives its scale.
+    /// A narrower row can be near zero by chance, and its errors do not average out, so the whole
+    /// value counts as one row.
     const NARROW: usize = 16;
     /// How many times the tolerance a single number may be off, so that none hides in a wide row.
     const SINGLE_NUMBER: f64 = 8.0;
     if found.len() != expected.len() {
         return Err(format!("{} numbers, not {}", found.len(), expected.len()));
     }
-    let whole = rms(expected.iter().copied());
+    let width = if width < NARROW { expected.len().max(1) } else { width };
     let mut worst: f64 = 0.0;
     for (row, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
-        let scale = if width < NARROW { whole } else { rms(expected.iter().copied()) }.max(1e-20);
+        let scale = rms(expected.iter().copied()).max(1e-20);
         for (column, (&found, &expected)) in found.iter().zip(expected).enumerate() {
             let limit = SINGLE_NUMBER * f64::from(tolerance) * (scale + f64::from(expected.abs()));
             if !found.is_finite() || f64::from(found - expected).abs() > limit {

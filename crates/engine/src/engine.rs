@@ -1,6 +1,6 @@
 //! The handle through which other threads reach the engine's.
 
-use crate::mailbox::{Command, Mailbox};
+use crate::mailbox::{Command, Control, Mailbox};
 use crate::needs::covers;
 use crate::rules::Rules;
 use crate::runner::Runner;
@@ -106,13 +106,13 @@ impl Engine {
 
     /// Times each op of the requests that are submitted from now on.
     pub fn start_profile(&self) {
-        self.0.mailbox.send(Command::StartProfile);
+        self.0.mailbox.send(Command::Control(Control::StartProfile));
     }
 
     /// Blocks until the step under way is done.
     pub fn finish_profile(&self) -> Result<Vec<OpProfile>, Stopped> {
         let (sender, receiver) = mpsc::channel();
-        self.0.mailbox.send(Command::FinishProfile(sender));
+        self.0.mailbox.send(Command::Control(Control::FinishProfile(sender)));
         receiver.recv().map_err(|_| self.health().err().unwrap_or(Stopped::Shutdown))
     }
 
@@ -124,7 +124,7 @@ impl Engine {
 
 impl Handle {
     fn shutdown(&self) {
-        self.mailbox.send(Command::Shutdown);
+        self.mailbox.send(Command::Control(Control::Shutdown));
         let thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take();
         // A sink may hold the last handle, and a thread cannot wait for itself.
         if let Some(thread) = thread.filter(|t| t.thread().id() != thread::current().id())

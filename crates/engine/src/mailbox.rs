@@ -8,6 +8,11 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 pub(crate) enum Command {
     Submit(RequestId, Box<Request>, Sink),
     Cancel(RequestId),
+    Control(Control),
+}
+
+/// Takes effect between steps.
+pub(crate) enum Control {
     StartProfile,
     FinishProfile(mpsc::Sender<Vec<OpProfile>>),
     Shutdown,

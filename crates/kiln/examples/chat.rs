@@ -8,7 +8,8 @@ use std::io::{Write, stdout};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut arguments = std::env::args().skip(1);
-    let (name, question) = arguments.next().zip(arguments.next()).ok_or("usage: chat MODEL QUESTION")?;
+    let (name, question) =
+        arguments.next().zip(arguments.next()).ok_or("usage: chat MODEL QUESTION")?;
 
     let model = Model::load(&name, &LoadOptions::default())?;
     let mut options = model.default_options();
@@ -21,7 +22,9 @@ fn main() -> Result<(), Box<dyn Error>> {
                 print!("{text}");
                 stdout().flush()?;
             }
-            Event::Finished(reason, usage) => println!("\n[{reason:?}, {} tokens]", usage.output_tokens),
+            Event::Finished(reason, usage) => {
+                println!("\n[{reason:?}, {} tokens]", usage.output_tokens)
+            }
             _ => {}
         }
     }

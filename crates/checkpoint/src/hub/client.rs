@@ -75,7 +75,7 @@ impl<'a> Client<'a> {
 
     pub fn describe(&self, commit: &str, file: &str) -> Result<RemoteFile> {
         let url = format!("{}/{}/resolve/{commit}/{file}", self.endpoint(), self.name.repository);
-        // For a large file the hub describes it, and then redirects to a store with tags of its own.
+        // The hub describes a large file as it redirects to a store, which has tags of its own.
         let (mut tag, mut size) = (None, None);
         let last = self.request(Method::HEAD, &url, None, |response| {
             tag = tag.take().or(header(response, "x-linked-etag").map(String::from));
@@ -172,9 +172,12 @@ impl<'a> Client<'a> {
                 let page = format!("{}/{}", self.endpoint(), self.name.repository);
                 format!("it is gated; accept its terms at {page}, and {token}")
             }
-            (Some("RevisionNotFound"), _) => format!("the revision `{}` was not found", self.name.revision),
+            (Some("RevisionNotFound"), _) => {
+                format!("the revision `{}` was not found", self.name.revision)
+            }
             (Some("RepoNotFound"), _) | (_, 404) => format!(
-                "it was not found, as a folder or on the hub; check the name, or if it is private {token}"
+                "it was not found, as a folder or on the hub; \
+                 check the name, or if it is private {token}"
             ),
             (_, 401 | 403) => format!(
                 "the hub answered {status}: it was not found, or is gated or private; \

@@ -193,7 +193,7 @@ impl<'a> Weights<'a> {
         self.export(name, shape, Content::Vector(vector.clone(), float));
     }
 
-    /// Keeps the matrices that were read under this prefix from being quantized in a converted copy.
+    /// Leaves the matrices that were read under this prefix unquantized in a converted copy.
     pub fn keep_as_floats(&self) {
         let Some(prefix) = &self.mlx_prefix else { return };
         let exports = &mut self.ledger.borrow_mut().exports;

@@ -81,7 +81,8 @@ impl State {
         if name.ends_with(".safetensors") {
             let (tag, size) = (hex(&Sha256::digest(bytes)), bytes.len());
             let headers = format!(
-                "Location: {store}/store/{name}\r\nX-Linked-Etag: \"{tag}\"\r\nX-Linked-Size: {size}\r\n"
+                "Location: {store}/store/{name}\r\n\
+                 X-Linked-Etag: \"{tag}\"\r\nX-Linked-Size: {size}\r\n"
             );
             return reply(request, 302, &headers, b"");
         }

@@ -58,7 +58,10 @@ pub fn add(table: &mut Table) {
         turbo(8, 4, shape(3, 1, 96)),
         turbo(8, 3, shape(4, 2, 128)),
         turbo(5, 2, shape(2, 1, 80)),
-        turbo(4, 3, window),
+        // A norm rounds differently everywhere, and one key on the other side of a 4-bit border
+        // moves the rows that see it by several per cent.
+        turbo(4, 3, Shape { extras: false, ..window }),
+        turbo(8, 8, window),
         turbo(8, 3, latent(3, 64)),
     ] {
         add(Size::Small, "mixed", mixed, shape);

@@ -174,7 +174,10 @@ impl Projector {
 
     fn add_batches(&mut self, run: usize, inputs: Range<usize>) {
         let count = inputs.len().div_ceil(MOST_ROWS);
-        let border = |index: usize| inputs.start + index * inputs.len() / count;
+        // The int8 kernel is best on fours.
+        let border = |index: usize| {
+            inputs.start + (index * inputs.len() / count).next_multiple_of(4).min(inputs.len())
+        };
         let batch = |index| Batch { run, inputs: border(index)..border(index + 1) };
         self.batches.extend((0..count).map(batch));
     }

@@ -49,43 +49,46 @@ impl Requests {
     }
 
     pub fn settle(&mut self, flight: &Flight, picked: Picked) {
-        let vocabulary = self.vocabulary;
+        for span in &flight.spans {
+            if let Err(cause) = self.settle_span(span, flight, picked) {
+                self.fail(span.request, cause);
+            }
+        }
+    }
+
+    fn settle_span(&mut self, span: &Span, flight: &Flight, picked: Picked) -> Result<(), String> {
+        let (id, vocabulary) = (span.request, self.vocabulary);
+        let (Some(reply), Some(task)) = (self.replies.get(&id), self.scheduler.task(id)) else {
+            return Ok(());
+        };
         let logits = |output: usize| {
             let returned = flight.outputs[output].returned;
             returned.map_or(&[][..], |row| &picked.logits[row * vocabulary..][..vocabulary])
         };
-        for span in &flight.spans {
-            let id = span.request;
-            let (Some(reply), Some(task)) = (self.replies.get(&id), self.scheduler.task(id)) else {
-                continue;
-            };
-            if let Some(top) = reply.prompt_logprobs.filter(|_| !span.scored.is_empty()) {
-                let scored = span.outputs.clone().zip(&task.tokens()[span.scored.clone()]);
-                let scores = scored.map(|(row, &token)| Logprobs::new(logits(row), token, top));
-                self.emit(id, Event::PromptLogprobs(scores.collect()));
-            }
-            if span.ends_task {
-                self.emit(id, Event::Finished(Finish::Length));
-            }
-            let mut accepted = 0;
-            for row in span.picks() {
-                let chosen = (!flight.outputs[row].on_host).then_some(picked.tokens[row]);
-                let next = self.extend(id, chosen, logits(row)).unwrap_or_else(|cause| {
-                    self.fail(id, cause);
-                    None
-                });
-                if next.is_none() || next.as_ref() != span.draft.get(accepted) {
-                    break;
-                }
-                self.scheduler.accept_drafted(id);
-                accepted += 1;
-            }
-            self.totals.drafted_tokens += span.draft.len() as u64;
-            self.totals.accepted_tokens += accepted as u64;
-            if let Some(speculation) = &mut self.speculation {
-                speculation.record(id, span.draft.len(), accepted);
-            }
+        if let Some(top) = reply.prompt_logprobs.filter(|_| !span.scored.is_empty()) {
+            let scored = span.outputs.clone().zip(&task.tokens()[span.scored.clone()]);
+            let scores = scored.map(|(row, &token)| Logprobs::new(logits(row), token, top));
+            self.emit(id, Event::PromptLogprobs(scores.collect::<Result<_, _>>()?));
         }
+        if span.ends_task {
+            self.emit(id, Event::Finished(Finish::Length));
+        }
+        let mut accepted = 0;
+        self.totals.drafted_tokens += span.draft.len() as u64;
+        for row in span.picks() {
+            let chosen = (!flight.outputs[row].on_host).then_some(picked.tokens[row]);
+            let token = self.extend(id, chosen, logits(row))?;
+            if token.is_none() || token.as_ref() != span.draft.get(accepted) {
+                break;
+            }
+            self.scheduler.accept_drafted(id);
+            accepted += 1;
+        }
+        self.totals.accepted_tokens += accepted as u64;
+        if let Some(speculation) = &mut self.speculation {
+            speculation.record(id, span.draft.len(), accepted);
+        }
+        Ok(())
     }
 
     /// Leaves the default picks if the request has ended since the step was planned.
@@ -122,10 +125,7 @@ impl Requests {
             return Ok(None);
         };
         let token = chosen.map_or_else(|| reply.sampler.choose(task.tokens(), logits), Ok)?;
-        let logprobs = reply.logprobs.map(|top| Logprobs::new(logits, token, top));
-        if logprobs.as_ref().is_some_and(|logprobs| logprobs.logprob.is_nan()) {
-            return Err("the model's logits are not numbers".into());
-        }
+        let logprobs = reply.logprobs.map(|top| Logprobs::new(logits, token, top)).transpose()?;
         let (generated, is_last) = (Generated { token, logprobs }, task.tokens_left() == 1);
         self.scheduler.push(id, token);
         self.totals.generated_tokens += 1;

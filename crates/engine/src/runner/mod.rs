@@ -5,13 +5,14 @@ mod flight;
 mod requests;
 
 use crate::guard::guarded;
-use crate::mailbox::{Command, Mailbox};
+use crate::mailbox::{Command, Control, Mailbox};
 use crate::scheduler::Scheduler;
 use crate::speculation::Speculation;
 use crate::{Drafter, Options, Stopped};
 use flight::Flight;
 use kiln_program::{Backend, Capacity, Limits, Network, ProgramId, Result, Step};
 use requests::Requests;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 pub(crate) struct Runner {
@@ -35,7 +36,7 @@ impl Runner {
         mailbox: Arc<Mailbox>,
     ) -> Self {
         let vocabulary = network.vocabulary();
-        let speculation = drafter.map(|d| Speculation::new(d, backend.runs_ahead(), vocabulary));
+        let speculation = drafter.map(|d| Speculation::new(d, network, backend.runs_ahead()));
         let scheduler = Scheduler::new(network, limits, capacity, options);
         let mut requests = Requests::new(scheduler, speculation, vocabulary, limits.context);
         requests.deliver(&mailbox);
@@ -62,30 +63,8 @@ impl Runner {
 
     fn serve(&mut self) -> Result<()> {
         loop {
-            let mut shutdown = false;
-            // Requests come first, so that all of them hear of it if a later command fails.
-            let (mut start_profile, mut profiles) = (false, Vec::new());
-            for command in self.mailbox.take() {
-                match command {
-                    Command::Submit(id, request, sink) => self.requests.add(id, *request, sink),
-                    Command::Cancel(id) => self.requests.cancel(id),
-                    Command::StartProfile => start_profile = true,
-                    Command::FinishProfile(sender) => profiles.push(sender),
-                    Command::Shutdown => shutdown = true,
-                }
-            }
-            if shutdown || start_profile || !profiles.is_empty() {
-                self.settle()?;
-            }
-            if shutdown {
+            if self.read_commands()?.is_break() {
                 return Ok(());
-            }
-            if start_profile {
-                self.backend.start_profile();
-            }
-            for sender in profiles {
-                // The caller may have given up.
-                sender.send(self.backend.finish_profile()).ok();
             }
             self.round()?;
             if self.requests.replies.is_empty() && self.flight.is_none() {
@@ -93,6 +72,28 @@ impl Runner {
                 self.mailbox.wait();
             }
         }
+    }
+
+    fn read_commands(&mut self) -> Result<ControlFlow<()>> {
+        // Requests come first, so that each of them hears of it if the engine stops.
+        let mut controls = Vec::new();
+        for command in self.mailbox.take() {
+            match command {
+                Command::Submit(id, request, sink) => self.requests.add(id, *request, sink),
+                Command::Cancel(id) => self.requests.cancel(id),
+                Command::Control(control) => controls.push(control),
+            }
+        }
+        for control in controls {
+            self.settle()?;
+            match control {
+                Control::StartProfile => self.backend.start_profile(),
+                // The caller may have given up.
+                Control::FinishProfile(sender) => drop(sender.send(self.backend.finish_profile())),
+                Control::Shutdown => return Ok(ControlFlow::Break(())),
+            }
+        }
+        Ok(ControlFlow::Continue(()))
     }
 
     /// Submits one step. While it runs, the one before is settled and its own picks are prepared.

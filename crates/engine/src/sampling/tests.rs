@@ -255,7 +255,8 @@ fn extreme_settings_and_logits_still_choose_a_token() {
 #[test]
 fn logprobs_are_normalised_and_ranked() {
     let logits = [0.1f32, 0.4, 0.1, 0.25, 0.15].map(|p| p.ln() + 30.0);
-    let Logprobs { logprob, top } = Logprobs::new(&logits, TokenId(2), 4);
+    let Logprobs { logprob, top } = Logprobs::new(&logits, TokenId(2), 4).unwrap();
+    assert!(Logprobs::new(&[0.0, f32::NAN], TokenId(0), 0).is_err());
     let (tokens, logprobs): (Vec<_>, Vec<_>) = top.into_iter().unzip();
     assert_eq!(tokens, ids(&[1, 3, 4, 0]));
     assert_close(&[&logprobs[..], &[logprob]].concat(), &[0.4, 0.25, 0.15, 0.1, 0.1].map(f32::ln));

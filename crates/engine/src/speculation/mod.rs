@@ -7,6 +7,7 @@
 mod model;
 mod ngram;
 mod policy;
+mod prices;
 
 pub use model::ModelDrafter;
 pub use ngram::NgramDrafter;

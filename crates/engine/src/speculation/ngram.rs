@@ -108,3 +108,35 @@ impl Drafter for NgramDrafter {
         self.indexes.remove(&request);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The match's length and the token after it, with the history fed in steps of that size.
+    fn found(history: &[u32], step: usize) -> (usize, u32) {
+        let tokens: Vec<_> = history.iter().copied().map(TokenId).collect();
+        let mut drafter = NgramDrafter::default();
+        for end in (1..tokens.len()).step_by(step) {
+            drafter.find(RequestId(0), &tokens[..end]);
+        }
+        let best = drafter.find(RequestId(0), &tokens);
+        (best.length, history[best.place])
+    }
+
+    #[test]
+    fn the_longest_match_wins_however_the_history_grew() {
+        for step in 1..12 {
+            assert_eq!(found(&[1, 2, 3, 7, 0, 2, 3, 8, 1, 2, 3], step), (3, 7));
+            assert!(found(&[1, 2, 3, 4, 5, 6], step).0 < 2);
+        }
+    }
+
+    #[test]
+    fn a_passage_is_followed_through_a_common_pair() {
+        let crowd = (0..2 * CANDIDATES as u32).flat_map(|index| [1, 2, 100 + index]);
+        let history: Vec<_> =
+            [5, 6, 7, 1, 2, 8].into_iter().chain(crowd).chain([5, 6, 7, 1, 2]).collect();
+        assert_eq!(found(&history, 1), (5, 8));
+    }
+}

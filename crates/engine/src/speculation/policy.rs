@@ -1,22 +1,11 @@
 //! Decides how long each request's draft should be, from its record and the load.
 
+use super::prices::Prices;
 use super::{Draft, Drafter};
 use crate::scheduler::{Scheduler, Task};
 use crate::{Race, RequestId};
-use kiln_program::{Backend, MAX_TENTATIVE, Result};
+use kiln_program::{Backend, MAX_TENTATIVE, Network, Result};
 use std::collections::BTreeMap;
-
-/// What speculation costs on a kind of backend, as shares of a step with one row.
-#[derive(Clone, Copy, Debug)]
-struct Prices {
-    /// One more row in a step.
-    row: f32,
-    /// Waiting for a step's tokens before submitting the next.
-    stall: f32,
-}
-
-const IN_LINE: Prices = Prices { row: 0.3, stall: 0.0 };
-const RUNNING_AHEAD: Prices = Prices { row: 0.1, stall: 0.2 };
 
 /// How a request's drafts have done, against what the drafter promised.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,8 +41,8 @@ pub(crate) struct Speculation {
 }
 
 impl Speculation {
-    pub fn new(drafter: Box<dyn Drafter>, runs_ahead: bool, vocabulary: usize) -> Self {
-        let prices = if runs_ahead { RUNNING_AHEAD } else { IN_LINE };
+    pub fn new(drafter: Box<dyn Drafter>, network: &Network, runs_ahead: bool) -> Self {
+        let (prices, vocabulary) = (Prices::new(network, runs_ahead), network.vocabulary());
         Self { drafter, prices, vocabulary, records: BTreeMap::new() }
     }
 

@@ -123,7 +123,7 @@ impl<'a> Decoder<'a> {
         Ok(self.p.push(self.norms.of(input, module)?)?)
     }
 
-    /// The whole of a model whose layers norm the stream, mix tokens, norm it again and feed forward.
+    /// A whole model whose layers norm the stream, mix tokens, norm it again and feed forward.
     pub fn pre_norm(
         self,
         mix: impl Fn(&mut Self, &Layer, Stream) -> Result<Value>,

@@ -17,7 +17,7 @@ pub struct ShortConvolution {
 }
 
 impl ShortConvolution {
-    /// Whether the module has Hugging Face's `[channels, 1, taps]`, not MLX's `[channels, taps, 1]`.
+    /// Hugging Face's layout has `[channels, 1, taps]`, and MLX's has `[channels, taps, 1]`.
     pub fn has_taps_last(module: &Weights) -> bool {
         matches!(module.shape("weight"), Some([_, 1, _]))
     }

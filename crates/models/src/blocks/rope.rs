@@ -177,7 +177,7 @@ impl RopeSettings {
         )
     }
 
-    // Each of the following changes the frequencies, and returns the scale of the sines and cosines.
+    // Each of the next four changes the frequencies, and returns `Rope::scale`.
 
     fn slow_evenly(&self, frequencies: &mut Vec<f64>) -> Result<f64> {
         let mut config = self.config.clone();

@@ -44,7 +44,8 @@ pub fn glm4_moe_lite(source: &Source, network: &mut NetworkBuilder) -> Result<Ou
     let defaults = json!({
         "max_position_embeddings": 202752, "q_lora_rank": 768, "first_k_dense_replace": 1,
         "n_shared_experts": 1, "routed_scaling_factor": 1.8, "norm_topk_prob": true,
-        "n_group": 1, "topk_group": 1, "qk_nope_head_dim": 192, "v_head_dim": 256, "rms_norm_eps": 1e-5,
+        "n_group": 1, "topk_group": 1, "qk_nope_head_dim": 192, "v_head_dim": 256,
+        "rms_norm_eps": 1e-5,
     });
     sigmoid_routed(Decoder::new(source, network, defaults)?, source)
 }

@@ -34,8 +34,9 @@ pub fn unified(source: &Source, network: &mut NetworkBuilder) -> Result<Outline>
 
 pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     let defaults = json!({
-        "vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512,
-        "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144,
+        "vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512,
+        "global_head_dim": 512, "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144,
     });
     source.config.only("use_bidirectional_attention", "vision")?;
     let mut d = gemma3::decoder(source, network, defaults)?;

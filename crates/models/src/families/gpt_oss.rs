@@ -19,7 +19,8 @@ pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         "attention_bias": true, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150000,
         "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7,
         "rope_parameters": {
-            "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096,
+            "rope_type": "yarn", "factor": 32, "truncate": false,
+            "original_max_position_embeddings": 4096,
         },
     });
     let decoder = Decoder::new(source, network, defaults)?;

@@ -13,9 +13,9 @@ use serde_json::json;
 
 pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     let defaults = json!({
-        "max_position_embeddings": 128000, "num_key_value_heads": 8, "rope_theta": 1e6, "norm_eps": 1e-5,
-        "conv_L_cache": 3, "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1,
-        "block_multiple_of": 256,
+        "max_position_embeddings": 128000, "num_key_value_heads": 8, "rope_theta": 1e6,
+        "norm_eps": 1e-5, "conv_L_cache": 3, "block_auto_adjust_ff_dim": true,
+        "block_ffn_dim_multiplier": 1, "block_multiple_of": 256,
         "tie_word_embeddings": source.config.optional("tie_embedding")?.unwrap_or(true),
     });
     let mut decoder = Decoder::new(source, network, defaults)?;

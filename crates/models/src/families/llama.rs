@@ -18,7 +18,9 @@ pub fn llama(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
 }
 
 pub fn mistral(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
-    let defaults = json!({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096});
+    let defaults = json!({
+        "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096,
+    });
     let decoder = Decoder::new(source, network, defaults)?;
     let attention = SelfAttention::read(&decoder)?;
     let kinds = layer_types(&decoder.config, SLIDING, |_| false)?;

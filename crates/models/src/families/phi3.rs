@@ -12,7 +12,8 @@ use serde_json::json;
 
 pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     let defaults = json!({
-        "max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
     });
     let decoder = Decoder::new(source, network, defaults)?;
     let attention = SelfAttention::read_partial(&decoder)?.in_pool(decoder.pool(SLIDING)?);

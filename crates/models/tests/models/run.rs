@@ -55,7 +55,7 @@ impl Runner {
     }
 }
 
-/// The log-probability of each token but the first. The last few are fed one by one, as in decoding.
+/// The log-probability of each token but the first. The last few are decoded one by one.
 pub fn score(network: &Network, tokens: &[u32]) -> Vec<f32> {
     let mut runner = Runner::new(network, tokens.len());
     let (prompt, rest) = tokens.split_at(tokens.len() - 4);

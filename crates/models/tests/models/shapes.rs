@@ -52,8 +52,9 @@ fn one_greedy_stream_spreads_over_the_experts() {
     let mut config = shape("hybrid-35b-a3b");
     let smaller = json!({
         "vocab_size": 4096, "hidden_size": 128, "num_hidden_layers": 8, "num_experts": 64,
-        "num_experts_per_tok": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
-        "num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+        "num_experts_per_tok": 4, "moe_intermediate_size": 64, "num_attention_heads": 2,
+        "shared_expert_intermediate_size": 64,
+        "linear_num_key_heads": 1, "linear_num_value_heads": 2,
     });
     config["text_config"].as_object_mut().unwrap().extend(smaller.as_object().unwrap().clone());
     let mut network = network_of(&config);

@@ -1,0 +1,53 @@
+{# scale * code + bias. A code is moved to the top of the mantissa of 1.0, which is faster than
+   converting it, so a level is 1 + code / 2^bits. The bits of 1.0 come as an argument, because
+   compilers merge the AND and the OR into one instruction only if one operand is a register. #}
+{% macro level(index) %}
+{% set word = index * bits // 32 %}
+{% set low = index * bits % 32 %}
+{% set shift = 23 - bits - low %}
+{% if low + bits > 32 %}
+{% set moved = "(((run.words[%d] >> %du) | (run.words[%d] << %du)) << %du)" | format(word, low, word + 1, 32 - low, 23 - bits) %}
+{% else %}
+{% set moved = "(run.words[%d] %s %du)" | format(word, "<<" if shift >= 0 else ">>", shift | abs) %}
+{% endif %}
+bitcast<f32>(({{ moved }} & {{ (2 ** bits - 1) * 2 ** (23 - bits) }}u) | args.one)
+{% endmacro %}
+
+{% macro functions() %}
+fn load_scale(row: u32, run: u32) -> vec2<u32> {
+    let group = run / {{ group // 32 }}u;
+    {% if float == "f32" %}
+    return vec2(scale_word(row, 2u * group), scale_word(row, 2u * group + 1u));
+    {% else %}
+    return vec2(scale_word(row, group), 0u);
+    {% endif %}
+}
+
+fn stored_scale(run: Run) -> vec2<f32> {
+    {% if float == "f32" %}
+    return bitcast<vec2<f32>>(run.scale);
+    {% elif float == "f16" %}
+    return vec2<f32>(bitcast<vec2<f16>>(run.scale.x));
+    {% else %}
+    return bitcast<vec2<f32>>(vec2(run.scale.x << 16u, run.scale.x & 0xffff0000u));
+    {% endif %}
+}
+
+fn scale_and_offset(run: Run) -> vec2<f32> {
+    let stored = stored_scale(run);
+    let scale = stored.x * {{ 2 ** bits }}.0;
+    return vec2(scale, stored.y - scale);
+}
+
+// Two codes at a time, as the last bits of the f16 numbers 1024 and 64.
+fn nibble_octet(word: u32, stored: vec2<f16>) -> vec4<u32> {
+    let low = args.one ^ (0x3f800000u ^ 0x64006400u);
+    let high = args.one ^ (0x3f800000u ^ 0x54005400u);
+    {% for pair in range(4) %}
+    {% set mask, base, bias = ("0x00f000f0u", "high", "64h") if pair % 2 else ("0x000f000fu", "low", "1024h") %}
+    let codes{{ pair }} = bitcast<vec2<f16>>(((word >> {{ pair // 2 * 8 }}u) & {{ mask }}) | {{ base }}) - {{ bias }};
+    let pair{{ pair }} = bitcast<u32>(fma(codes{{ pair }}, stored.xx, stored.yy));
+    {% endfor %}
+    return vec4(pair0, pair1, pair2, pair3);
+}
+{% endmacro %}

@@ -1,0 +1,103 @@
+{# `store_head`: a team writes one token's key and value for one head. `turbo.rs` defines the codes. #}
+{% import "include/heads.wgsl" as heads %}
+{{ heads.loader("key", key_norm_width, key_weight, key_rope) }}
+{% if value %}
+{{ heads.loader("value", value_norm_width, value_weight, false) }}
+{% endif %}
+
+{% macro encoder(part, bits, levels, first_piece) %}
+// Writes the codes of a group, and returns its scale.
+fn encode_{{ part }}(head: ptr<function, Head>, start: u32, group: u32, lane: u32) -> f32 {
+    const OWN = 32u / LANES;
+    var numbers: array<f32, OWN>;
+    var codes: array<u32, OWN>;
+    var size = 0.0;
+    for (var index = 0u; index < trips(OWN); index++) {
+        numbers[index] = head[group * OWN + index];
+        size = {{ "max(size, abs(numbers[index]))" if bits == 8 else "size + numbers[index] * numbers[index]" }};
+    }
+    {% if bits == 8 %}
+    let scale = f32(f16(min(team_max(size) / 127.0, LARGEST_SCALE)));
+    let per_step = select(1.0 / max(scale, 1e-20), 0.0, scale == 0.0);
+    for (var index = 0u; index < trips(OWN); index++) {
+        codes[index] = u32(clamp(round(numbers[index] * per_step), -127.0, 127.0) + 128.0);
+    }
+    {% else %}
+    let energy = team_sum(size);
+    let rms = max(sqrt(energy / 32.0), 1e-20);
+    var scale = 0.0;
+    var best_fit = 0.0;
+    for (var trial = 0u; trial < trips({{ sigma_trials | length }}u); trial++) {
+        let to_levels = LEVELS_PER_SIGMA / (SIGMA_TRIALS[trial] * rms);
+        var tried = array<u32, OWN>();
+        var sums = vec2(0.0);
+        for (var index = 0u; index < trips(OWN); index++) {
+            let x = numbers[index] * to_levels;
+            var level = {{ levels[0] }}f;
+        {% for code in range(1, levels | length) %}
+            if x > {{ (levels[code - 1] + levels[code]) / 2 }} { level = {{ levels[code] }}f; tried[index] = {{ code }}u; }
+        {% endfor %}
+            sums += level * vec2(numbers[index], level);
+        }
+        let along = team_sum(sums.x);
+        let fit = along * inverseSqrt(team_sum(sums.y));
+        if fit > best_fit {
+            best_fit = fit;
+            scale = min(energy / along, LARGEST_SCALE);
+            codes = tried;
+        }
+    }
+    {% endif %}
+    for (var word = 0u; word < trips({{ bits }}u); word++) {
+        var own_bits = 0u;
+        for (var index = 0u; index < trips(OWN); index++) {
+            let place = index * LANES + lane;
+            let bit = {{ "((place & 28u) | ((place & 1u) << 1u) | ((place >> 1u) & 1u))" if bits == 8 else "place" }} * {{ bits }}u;
+            own_bits |= select(0u, codes[index] << (bit % 32u), bit / 32u == word);
+            own_bits |= select(0u, (codes[index] >> 1u) >> (31u - bit % 32u), bit / 32u + 1u == word);
+        }
+        let all_bits = team_or(own_bits);
+        if lane == 0u {
+            cache[piece_at(start, group, {{ first_piece }}u + word)] = all_bits;
+        }
+    }
+    return scale;
+}
+{% endmacro %}
+
+{% if turbo %}
+// Keeps every level times its scale within f16.
+const LARGEST_SCALE = 512.0;
+const SIGMA_TRIALS = array<f32, {{ sigma_trials | length }}>({{ sigma_trials | join(", ") }});
+{{ encoder("key", key_bits, key_levels, 0) }}
+{% if value %}
+{{ encoder("value", value_bits, value_levels, key_bits) }}
+{% endif %}
+{% endif %}
+
+fn store_head(sequence: Sequence, row: u32, head: u32, lane: u32) {
+    let start = cache_start(page_table(sequence, args.pool), head, sequence.context + row - sequence.first_row);
+{% set parts = ["key", "value"] if value else ["key"] %}
+{% for part in parts %}
+    var {{ part }}_head = load_{{ part }}(row, head, lane);
+{% endfor %}
+{% if turbo %}
+    for (var group = 0u; group < trips(GROUPS); group++) {
+        let key_scale = encode_key(&key_head, start, group, lane);
+        let value_scale = {{ "encode_value(&value_head, start, group, lane)" if value else "key_scale" }};
+        if lane == 0u {
+            cache[piece_at(start, group, PIECES - 1u)] = pack_pair(vec2(key_scale, value_scale));
+        }
+    }
+{% else %}
+    for (var index = 0u; index < trips(SHARE); index++) {
+        let column = index * LANES + lane;
+    {% for part in parts %}
+        let {{ part }}_octet = gather_octet(clamp({{ part }}_head[index], -F16_MAX, F16_MAX));
+        if lane % 8u == 0u {
+            cache[piece_at(start, column / 32u, {{ 4 * loop.index0 }}u + column / 8u % 4u)] = {{ part }}_octet;
+        }
+    {% endfor %}
+    }
+{% endif %}
+}

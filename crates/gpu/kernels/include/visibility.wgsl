@@ -1,0 +1,45 @@
+{# What attention and its merge share: the tokens that a row sees, their splits, and the epilogue.
+   Scores are in units of log2, and a partial is a row's unnormalised result, its reference score
+   and its total weight. #}
+const PARTIAL_WIDTH = VALUE_WIDTH + 2u;
+const LOG2_E = 1.44269504;
+
+// The first token and the end, for a row counted from the sequence's first.
+fn visible(sequence: Sequence, own_row: u32) -> vec2<u32> {
+    let after = sequence.context + own_row + 1u;
+{% if reach == "source" %}
+    return vec2(0u, args.window);
+{% else %}
+    let end = {{ {
+        "causal": "after",
+        "two_way": "row_two_way_end(sequence.first_row + own_row)",
+        "whole": "sequence.context + sequence.rows",
+    }[reach] }};
+    return vec2(after - min(after, args.window), end);
+{% endif %}
+}
+
+// Splits are `args.span` tokens each, from here on.
+fn first_split_token(sequence: Sequence) -> u32 {
+    return visible(sequence, 0u).x / 16u * 16u;
+}
+
+fn partial_at(sequence: Sequence, own_row: u32, head: u32, split: u32) -> u32 {
+    return (((sequence.rows_before + own_row) * args.heads + head) * args.splits + split) * PARTIAL_WIDTH;
+}
+
+// What turns weighted sums into the softmax's average.
+fn normaliser(head: u32, reference: f32, total: f32) -> f32 {
+{% if sinks %}
+    return 1.0 / (total + exp2(clamp(sinks_at(head) * LOG2_E - reference, -120.0, 120.0)));
+{% else %}
+    return 1.0 / total;
+{% endif %}
+}
+
+fn emit(row: u32, head: u32, head_column: u32, result: f32) {
+    if head_column < OUTPUT_WIDTH {
+        let column = head * OUTPUT_WIDTH + head_column;
+        output[row * args.output_stride + column] = result{% if gate %} * sigmoid(gate_at(row, column)){% endif %};
+    }
+}

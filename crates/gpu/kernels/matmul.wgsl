@@ -1,0 +1,158 @@
+// A linear for many tokens, on tiles of f16.
+//
+// A workgroup takes `TOKENS` packed inputs and `ROWS` weight rows, `DEPTH` columns at a time: it
+// decodes them into workgroup memory, and loads the next into registers while its teams multiply.
+// With few tokens the columns are split between workgroups, and `finish_matmul` adds up `partials`.
+// For experts the tokens are a batch that `group_experts` made.
+// Grid: tokens or batches, rows, splits or heads.
+{% import "include/tiles.wgsl" as tiles %}
+{% include "include/weights.wgsl" %}
+{% include "include/linear_output.wgsl" %}
+{{ tiles.types() }}
+{{ tiles.operands("inputs", tokens, depth) }}
+{{ tiles.operands("weights", rows, depth) }}
+{% set token_tiles = tokens // token_teams // tile %}
+{% set row_tiles = rows // row_teams // tile %}
+{% set input_turns = (tokens * depth // 8 + threads - 1) // threads %}
+{% set weight_turns = (rows * depth // 32 + threads - 1) // threads %}
+{{ tiles.sums_access("results", 1) }}
+{% if splittable %}
+{{ tiles.sums_access("partials", 1) }}
+{% endif %}
+
+const OCTETS = DEPTH / 8u;
+const RUNS = DEPTH / 32u;
+
+// One tile for each team.
+var<workgroup> results: array<f32, THREADS / LANES * TILE * TILE>;
+
+struct Batch {
+    matrix: u32,
+    first: u32,
+    end: u32,
+}
+
+// The row and the slot of one of a batch's tokens.
+fn item_of(batch: Batch, token: u32) -> vec2<u32> {
+    let index = min(batch.first + token, batch.end - 1u);
+{% if routed %}
+    let choice = batches[args.order + index];
+    return vec2(choice / args.slots, choice % args.slots);
+{% else %}
+    return vec2(index, batch.matrix);
+{% endif %}
+}
+
+fn packed_row(item: vec2<u32>) -> u32 {
+    return item.x * args.packed_slots + min(item.y, args.packed_slots - 1u);
+}
+
+// Threads cannot reach into a tile, so the epilogue goes through workgroup memory.
+fn emit_tile(batch: Batch, first_token: u32, first_row: u32, thread: u32, sums: Sums) {
+    let start = thread / LANES * TILE * TILE;
+    workgroupBarrier();
+    results_store(start, TILE, thread % LANES, sums);
+    workgroupBarrier();
+    for (var turn = 0u; turn < trips(TILE * TILE / STACK / LANES); turn++) {
+        let index = (turn * LANES + thread % LANES) * STACK;
+        let token = first_token + index / TILE;
+        let held_output = (first_row + index % TILE) / STACK;
+        if batch.first + token < batch.end && held_output < args.outputs {
+            let item = item_of(batch, token);
+            let pair = vec2(results[start + index], results[start + index + STACK - 1u]);
+            emit(item.x, item.y, batch.matrix, held_output, pair * factors[packed_row(item)]);
+        }
+    }
+}
+
+{% macro prefetch(step) %}
+{% for turn in range(input_turns) %}
+    next_input{{ turn }} = packed_input[input_start{{ turn }} + {{ step }} * OCTETS];
+{% endfor %}
+{% for turn in range(weight_turns) %}
+    next_run{{ turn }} = load_run(stored_row{{ turn }}, min({{ step }} * RUNS + thread / 8u % RUNS, args.runs - 1u));
+{% endfor %}
+{% endmacro %}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+{% if routed %}
+    if group.x >= batches[0] {
+        return;
+    }
+    let batch = Batch(batches[1u + 3u * group.x], batches[2u + 3u * group.x], batches[3u + 3u * group.x]);
+{% else %}
+    let batch = Batch({{ "0u" if splittable else "group.z" }}, group.x * TOKENS, args.rows);
+{% endif %}
+    if !holds_matrix(batch.matrix) {
+        return;
+    }
+    let first_step = {{ "group.z * args.span" if splittable else "0u" }};
+    let end_step = min(first_step + args.span, (args.runs + RUNS - 1u) / RUNS);
+{% for turn in range(input_turns) %}
+    let token{{ turn }} = (thread + {{ turn * threads }}u) / OCTETS % TOKENS;
+    let input_start{{ turn }} = packed_row(item_of(batch, token{{ turn }})) * args.octets + thread % OCTETS;
+    var next_input{{ turn }}: vec4<u32>;
+{% endfor %}
+{% for turn in range(weight_turns) %}
+    let row{{ turn }} = ((thread + {{ turn * threads }}u) / (8u * RUNS) * 8u + thread % 8u) % ROWS;
+    let stored_row{{ turn }} = stored_row(batch.matrix, group.y * ROWS + row{{ turn }});
+    var next_run{{ turn }}: Run;
+{% endfor %}
+{{ prefetch("first_step") }}
+
+    let lane = thread % LANES;
+    let team_token = thread / LANES / ROW_TEAMS * (TOKENS / TOKEN_TEAMS);
+    let team_row = thread / LANES % ROW_TEAMS * (ROWS / ROW_TEAMS);
+{% for i in range(token_tiles) %}
+    {% for j in range(row_tiles) %}
+    var sums{{ i }}_{{ j }} = Sums();
+    {% endfor %}
+{% endfor %}
+    for (var step = first_step; step < end_step; step++) {
+{% for turn in range(input_turns) %}
+        inputs_set_octet(token{{ turn }}, thread % OCTETS * 8u, next_input{{ turn }});
+{% endfor %}
+{% for turn in range(weight_turns) %}
+        if {{ "true" if (turn + 1) * threads <= rows * depth // 32 else "thread + %du < ROWS * RUNS" | format(turn * threads) }} {
+    {% for octet in range(4) %}
+            weights_set_octet(row{{ turn }}, thread / 8u % RUNS * 32u + {{ 8 * octet }}u, weight_octet{{ octet }}(next_run{{ turn }}));
+    {% endfor %}
+        }
+{% endfor %}
+        workgroupBarrier();
+        let next_step = min(step + 1u, end_step - 1u);
+{{ prefetch("next_step") }}
+{% call(_) tiles.repeat("column", depth, tile) %}
+    {% for j in range(row_tiles) %}
+            let right{{ j }} = weights_right_transposed(team_row + {{ j * tile }}u, column, lane);
+    {% endfor %}
+    {% for i in range(token_tiles) %}
+            let left{{ i }} = inputs_left(team_token + {{ i * tile }}u, column, lane);
+        {% for j in range(row_tiles) %}
+            sums{{ i }}_{{ j }} = multiply_add(left{{ i }}, right{{ j }}, sums{{ i }}_{{ j }});
+        {% endfor %}
+    {% endfor %}
+{% endcall %}
+        workgroupBarrier();
+    }
+
+    let first_row = group.y * ROWS + team_row;
+{% if splittable %}
+    if args.splits > 1u {
+        let tokens = (args.rows + TOKENS - 1u) / TOKENS * TOKENS;
+        let start = (group.z * tokens + batch.first + team_token) * args.partial_stride + first_row;
+    {% for i in range(token_tiles) %}
+        {% for j in range(row_tiles) %}
+        partials_store(start + {{ i * tile }}u * args.partial_stride + {{ j * tile }}u, args.partial_stride, lane, sums{{ i }}_{{ j }});
+        {% endfor %}
+    {% endfor %}
+        return;
+    }
+{% endif %}
+{% for i in range(token_tiles) %}
+    {% for j in range(row_tiles) %}
+    emit_tile(batch, team_token + {{ i * tile }}u, first_row + {{ j * tile }}u, thread, sums{{ i }}_{{ j }});
+    {% endfor %}
+{% endfor %}
+}

@@ -1,0 +1,137 @@
+//! The host's side of choosing tokens: requests go up, and tokens and some logits come back.
+
+use crate::context::Context;
+use crate::plan::{PICKS_IN_FLIGHT, REQUEST_WORDS};
+use crate::staging::{Readback, UploadRing};
+use kiln_program::pick::{Pick, Picked};
+use kiln_program::{Error, NO_ROW, Result, TokenId};
+use std::collections::VecDeque;
+
+pub struct Picks {
+    vocabulary: usize,
+    uploads: UploadRing,
+    idle: Vec<Readback>,
+    /// Each outstanding pick's token count, and its read-back if it has any.
+    outstanding: VecDeque<(usize, Option<Readback>)>,
+    words: Vec<u32>,
+    tokens: Vec<TokenId>,
+    logits: Vec<f32>,
+    /// How many tokens the latest pick leaves on the device.
+    pub latest: usize,
+}
+
+/// The device's buffers that a pick uses.
+pub struct PickBuffers<'a> {
+    pub requests: &'a wgpu::Buffer,
+    pub picked: &'a wgpu::Buffer,
+    pub logits: &'a wgpu::Buffer,
+}
+
+impl Picks {
+    pub fn new(context: &Context, vocabulary: usize, [request, outcome]: [u64; 2]) -> Result<Self> {
+        let readbacks = (0..PICKS_IN_FLIGHT).map(|_| Readback::new(context, outcome));
+        Ok(Self {
+            vocabulary,
+            uploads: UploadRing::new(context, PICKS_IN_FLIGHT, request)?,
+            idle: readbacks.collect::<Result<_>>()?,
+            outstanding: VecDeque::new(),
+            words: Vec::new(),
+            tokens: Vec::new(),
+            logits: Vec::new(),
+            latest: 0,
+        })
+    }
+
+    pub fn check_room(&self, picks: &[Pick]) -> Result<()> {
+        let invalid = |what: &str| Err(Error::InvalidStep(what.into()));
+        if self.outstanding.len() == PICKS_IN_FLIGHT {
+            return invalid("two picks are outstanding");
+        }
+        if picks.iter().any(|pick| pick.edits.len() > self.vocabulary) {
+            return invalid("a token is edited twice");
+        }
+        Ok(())
+    }
+
+    /// Records a pick of no rows, which needs nothing from the device.
+    pub fn skip(&mut self) {
+        self.outstanding.push_back((0, None));
+        self.latest = 0;
+    }
+
+    /// Submits the requests, then the kernel that `encode` adds, then the copies back.
+    pub fn start(
+        &mut self,
+        context: &Context,
+        picks: &[Pick],
+        buffers: PickBuffers,
+        encode: impl FnOnce(&mut wgpu::CommandEncoder),
+    ) -> Result<()> {
+        self.write_requests(picks);
+        let mut encoder = context.encoder();
+        let requests: &[u8] = bytemuck::cast_slice(&self.words);
+        let staged = self.uploads.fill(context, &[requests])?;
+        encoder.copy_buffer_to_buffer(staged, 0, buffers.requests, 0, requests.len() as u64);
+        encode(&mut encoder);
+
+        let lost = || Error::Device("an earlier pick failed".into());
+        let mut readback = self.idle.pop().ok_or_else(lost)?;
+        let (mut end, row_bytes) = (4 * picks.len() as u64, 4 * self.vocabulary as u64);
+        encoder.copy_buffer_to_buffer(buffers.picked, 0, &readback.buffer, 0, end);
+        for (row, _) in (0..).zip(picks).filter(|(_, pick)| pick.return_logits) {
+            let start = row * row_bytes;
+            encoder.copy_buffer_to_buffer(buffers.logits, start, &readback.buffer, end, row_bytes);
+            end += row_bytes;
+        }
+        let submission = context.submit(encoder)?;
+        self.uploads.submitted(submission.clone());
+        readback.request(end, submission);
+        self.outstanding.push_back((picks.len(), Some(readback)));
+        self.latest = picks.len();
+        Ok(())
+    }
+
+    /// For each row: where its mask starts, where its edits start and end, and its sampling, with a
+    /// temperature of 0 for none. The masks and edits follow.
+    fn write_requests(&mut self, picks: &[Pick]) {
+        let words = &mut self.words;
+        words.clear();
+        words.resize(REQUEST_WORDS * picks.len(), 0);
+        for (row, pick) in picks.iter().enumerate() {
+            let mask = pick.allowed.as_ref().map_or(NO_ROW, |_| words.len() as u32);
+            let allowed =
+                pick.allowed.iter().flat_map(|mask| &mask[..self.vocabulary.div_ceil(32)]);
+            words.extend(allowed);
+            let first_edit = words.len() as u32;
+            for edit in &pick.edits {
+                words.extend([edit.token.0, edit.penalty.to_bits(), edit.offset.to_bits()]);
+            }
+            let places = [mask, first_edit, words.len() as u32];
+            let sampling = pick.sampling.map_or([0; 6], |s| {
+                let [temperature, top_p, min_p] =
+                    [s.temperature, s.top_p, s.min_p].map(f32::to_bits);
+                [temperature, s.top_k, top_p, min_p, s.key[0], s.key[1]]
+            });
+            let request = &mut words[row * REQUEST_WORDS..][..REQUEST_WORDS];
+            request[..3].copy_from_slice(&places);
+            request[3..].copy_from_slice(&sampling);
+        }
+    }
+
+    pub fn wait(&mut self, context: &Context) -> Result<Picked<'_>> {
+        let none = || Error::InvalidStep("no pick is outstanding".into());
+        let (count, readback) = self.outstanding.pop_front().ok_or_else(none)?;
+        self.tokens.clear();
+        self.logits.clear();
+        if let Some(mut readback) = readback {
+            readback.take(context, |bytes| {
+                let (tokens, logits) = bytes.split_at(4 * count);
+                self.tokens.extend(bytemuck::cast_slice(tokens).iter().copied().map(TokenId));
+                self.logits.extend_from_slice(bytemuck::cast_slice(logits));
+            })?;
+            self.idle.push(readback);
+        }
+        context.check()?;
+        Ok(Picked { tokens: &self.tokens, logits: &self.logits })
+    }
+}

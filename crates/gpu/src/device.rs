@@ -1,0 +1,154 @@
+//! A GPU with nothing loaded: it plans a network, and finds kernels for it that work.
+
+use crate::backend::Gpu;
+use crate::context::Context;
+use crate::options::{GpuOptions, SelfTest};
+use crate::parallel::lock;
+use crate::pipelines::{Fault, Pipeline, Pipelines};
+use crate::plan::{Job, Plan};
+use crate::registry::{Optional, Registry};
+use crate::selftest::{self, Failure, Passed};
+use crate::shader::Templates;
+use crate::{hardware, peak};
+use kiln_program::{
+    Backend, Capacity, Costs, Device, DeviceMemory, Error, Limits, LoadProgress, Network, Peak,
+    Result,
+};
+use std::sync::Mutex;
+
+pub struct GpuDevice {
+    pub(crate) context: Context,
+    /// Before any fallback.
+    pub(crate) registry: Registry,
+    pipelines: Pipelines,
+    self_test: SelfTest,
+    /// The optional kernels that were given up, and why.
+    pub(crate) fallbacks: Mutex<Vec<(Optional, Fault)>>,
+}
+
+/// Kernels that work, and the plan that uses them.
+pub(crate) struct Choice {
+    pub registry: Registry,
+    pub plan: Plan,
+    pipelines: Vec<Pipeline>,
+    pub passed: Vec<Passed>,
+}
+
+impl GpuDevice {
+    /// Fails with [`Error::Unsupported`] if there is no suitable adapter.
+    pub fn open(options: &GpuOptions) -> Result<Self> {
+        Self::with_templates(options, Templates::default())
+    }
+
+    pub(crate) fn with_templates(options: &GpuOptions, templates: Templates) -> Result<Self> {
+        let names = options.disabled_kernels.iter();
+        let disabled = names.map(|name| Optional::named(name)).collect::<Result<_>>()?;
+        let context = Context::open(options.adapters)?;
+        let mut registry = Registry { disabled, ..hardware::registry(&context, options.geometry)? };
+        if let Some(json) = &options.tuning {
+            registry.tuning = registry.tuning.with_overrides(json)?;
+        }
+        Ok(Self {
+            pipelines: Pipelines::new(context.clone(), templates, options.shaders, registry.lanes),
+            context,
+            registry,
+            self_test: options.self_test,
+            fallbacks: Mutex::default(),
+        })
+    }
+
+    /// The registry without the kernels that have failed.
+    pub(crate) fn working_registry(&self) -> Registry {
+        let mut registry = self.registry.clone();
+        registry.disabled.extend(lock(&self.fallbacks).iter().map(|(optional, _)| optional));
+        registry
+    }
+
+    /// Compiles and checks the kernels, and gives up optional ones until all pass.
+    pub(crate) fn choose(
+        &self,
+        network: &Network,
+        limits: &Limits,
+        self_test: SelfTest,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Choice> {
+        loop {
+            let registry = self.working_registry();
+            let job = Job::new(network, limits, &registry);
+            let plan = Plan::new(job)?;
+            let attempt = || {
+                let pipelines = self.pipelines.get(&plan.variants, progress)?;
+                let passed = match self_test {
+                    SelfTest::Run => selftest::run(&self.context, &self.pipelines, job, &plan)?,
+                    SelfTest::Skip => Vec::new(),
+                };
+                Ok((pipelines, passed))
+            };
+            let fault = match attempt() {
+                Ok((pipelines, passed)) => return Ok(Choice { registry, plan, pipelines, passed }),
+                Err(Failure::Kernels(fault)) => fault,
+                Err(Failure::Other(error)) => return Err(error),
+            };
+            self.context.check()?;
+            let Some(&optional) = fault.relies_on.first().filter(|_| self_test == SelfTest::Run)
+            else {
+                return Err(Error::Unsupported(format!("{fault}, and has no plainer variant")));
+            };
+            tracing::warn!("{fault}; using {} instead", optional.fallback());
+            lock(&self.fallbacks).push((optional, fault));
+        }
+    }
+}
+
+impl Device for GpuDevice {
+    fn description(&self) -> String {
+        let info = self.context.adapter.get_info();
+        format!("gpu ({}, {:?})", info.name, info.backend)
+    }
+
+    fn memory(&self) -> DeviceMemory {
+        hardware::memory(&self.context)
+    }
+
+    fn costs(&self, network: &Network, limits: &Limits) -> Result<Costs> {
+        let costs = |registry: &Registry| {
+            let job = Job::new(network, limits, registry);
+            Plan::new(job).map(|plan| plan.costs(job))
+        };
+        // The self-test may yet take the fusion away, and the norms then need buffers of their own.
+        let mut registry = self.working_registry();
+        let first = costs(&registry)?;
+        registry.disabled.insert(Optional::FusedNorm);
+        Ok(Costs { activations: first.activations.max(costs(&registry)?.activations), ..first })
+    }
+
+    fn load(
+        &self,
+        network: &Network,
+        limits: &Limits,
+        capacity: &Capacity,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Backend>> {
+        let Choice { registry, plan, pipelines, .. } =
+            self.choose(network, limits, self.self_test, progress)?;
+        let tiles = |optional| match registry.tiles(optional) {
+            tiles if tiles.cooperative.is_some() => format!("{0}x{0} cooperative", tiles.side),
+            _ => "plain".into(),
+        };
+        tracing::info!(
+            "GPU kernels: {} variants, {} tuning, matmul on {} tiles, attention on {} tiles",
+            plan.variants.len(),
+            registry.tuning.name,
+            tiles(Optional::CooperativeMatmul),
+            tiles(Optional::CooperativeAttention),
+        );
+        let job = Job::new(network, limits, &registry);
+        Ok(Box::new(Gpu::load(&self.context, job, plan, &pipelines, capacity, progress)?))
+    }
+
+    fn peak(&self) -> Option<Peak> {
+        peak::measure(&self.context, &self.pipelines, &self.working_registry())
+            .inspect_err(|error| tracing::warn!("cannot measure the GPU's limits: {error}"))
+            .ok()
+    }
+}

@@ -1,0 +1,130 @@
+//! The ops that keep state in slots.
+
+use super::{Call, Launch, Planner, Resource};
+use crate::registry::{Optional, SHORT_ROWS, Span};
+use kiln_program::op::{CausalConvolution, GatedDelta};
+use kiln_program::{MAX_TENTATIVE, Result, State, StateId, Value};
+
+/// The floats that a slot has for a state, and for its tentative rows.
+pub fn slot_floats(state: &State) -> [usize; 2] {
+    match *state {
+        State::Convolution { channels, taps } => [channels * (taps - 1), MAX_TENTATIVE * channels],
+        State::Delta { key_heads, value_heads, key_width, value_width } => [
+            value_heads * value_width * key_width.next_multiple_of(32),
+            MAX_TENTATIVE * (2 * key_heads * key_width + value_heads * (value_width + 2)),
+        ],
+    }
+}
+
+impl Planner<'_> {
+    fn with_slots(&self, call: Call, state: StateId, element: &'static str) -> Call {
+        let saved = self.job.limits.drafts.then_some(Resource::Saved(state));
+        self.with_step(call)
+            .number("max_tentative", MAX_TENTATIVE)
+            .writes("state", element, Resource::State(state))
+            .with(saved, |call, saved| call.reads("saved", "f32", saved))
+    }
+
+    pub(super) fn convolution(&mut self, op: &CausalConvolution, output: Value) {
+        let channels = op.input.width;
+        let taps = op.weight.len() / channels;
+        // Every block but the first must find its history among the step's rows.
+        let block = taps.max(16);
+        let call = self
+            .with_slots(self.call("convolution"), op.state, "f32")
+            .number("taps", taps)
+            .number("block", block)
+            .activation(op.activation)
+            .operand("input", self.view(op.input))
+            .vector("weight", self.vector(&op.weight))
+            .vector("bias", self.vector(op.bias.as_ref()))
+            .argument("width", channels)
+            .output(output);
+        let groups = channels.div_ceil(self.job.registry.tuning.threads);
+        self.push("convolution", call, move |shape| {
+            let all = shape.all_sequences();
+            Some(Launch {
+                grid: [groups, all.most_rows.div_ceil(block), all.sequences],
+                table: all.table,
+                bytes: 8 * channels * (all.rows + all.sequences * (taps - 1)),
+                flops: 2 * channels * taps * all.rows,
+                ..Launch::default()
+            })
+        });
+        self.save_tentative(op.state, &[("input", op.input)]);
+    }
+
+    pub(super) fn delta(&mut self, op: &GatedDelta, output: Value) -> Result<()> {
+        let state = self.job.network.states[op.state.index()];
+        let State::Delta { key_heads, value_heads, key_width, value_width } = state else {
+            unreachable!("the builder checked the state");
+        };
+        let registry = self.job.registry;
+        let inputs = [
+            ("query", op.query),
+            ("key", op.key),
+            ("value", op.value),
+            ("decay", op.decay),
+            ("beta", op.beta),
+        ];
+        let call = inputs
+            .iter()
+            .fold(self.call("delta"), |call, &(name, value)| call.operand(name, self.view(value)))
+            .activation(Default::default())
+            .number("key_heads", key_heads)
+            .number("value_heads", value_heads)
+            .number("key_width", key_width)
+            .number("value_width", value_width)
+            .vector("decay_rate", self.vector(&op.decay_rate))
+            .vector("decay_bias", self.vector(&op.decay_bias))
+            .output(output);
+        let call = self.with_slots(call, op.state, "vec4<f32>");
+        let groups = value_width.div_ceil(registry.tuning.threads / 8);
+        let [floats, saved_floats] = slot_floats(&state);
+        let long = (self.most_rows(output) > SHORT_ROWS).then_some(Span::Long);
+        for span in std::iter::once(Span::Short).chain(long) {
+            let block = registry.delta_block(span, key_width.next_multiple_of(32))?;
+            let optional = (span == Span::Long).then_some(Optional::DeltaSpan);
+            let optional = optional.filter(|&optional| registry.allows(optional));
+            let call = call.clone().number("block", block).relying_on(optional);
+            let label = if span == Span::Short { "delta short" } else { "delta long" };
+            self.push(label, call, move |shape| {
+                let class = Some(shape.class(span)).filter(|class| class.sequences > 0)?;
+                let row_floats = saved_floats / MAX_TENTATIVE + output.width;
+                Some(Launch {
+                    grid: [groups, value_heads, class.sequences],
+                    table: class.table,
+                    bytes: 4 * (2 * class.sequences * floats + class.rows * row_floats),
+                    flops: 7 * class.rows * floats,
+                    ..Launch::default()
+                })
+            });
+        }
+        self.save_tentative(op.state, &inputs);
+        Ok(())
+    }
+
+    fn save_tentative(&mut self, state: StateId, inputs: &[(&'static str, Value)]) {
+        if !self.job.limits.drafts {
+            return;
+        }
+        let width: usize = inputs.iter().map(|(_, value)| value.width).sum();
+        let with_input = |call: Call, &(name, value): &(&'static str, Value)| {
+            call.operand(name, self.view(value)).argument(&format!("{name}_width"), value.width)
+        };
+        let call = inputs
+            .iter()
+            .fold(self.with_step(self.call("save_tentative")), with_input)
+            .number("max_tentative", MAX_TENTATIVE)
+            .writes("saved", "f32", Resource::Saved(state))
+            .argument("width", width);
+        let groups = width.div_ceil(self.job.registry.tuning.threads);
+        self.push("save_tentative", call, move |shape| {
+            let all = shape.all_sequences();
+            let grid = [groups, shape.most_tentative, all.sequences];
+            let bytes = 8 * width * shape.most_tentative * all.sequences;
+            let launch = Launch { grid, table: all.table, bytes, ..Launch::default() };
+            (shape.most_tentative > 0).then_some(launch)
+        });
+    }
+}

@@ -1,0 +1,239 @@
+//! The one place that picks an op's kernels, from the device, the weights and the row count.
+
+mod optional;
+pub mod tuning;
+
+pub use optional::Optional;
+pub use tuning::Tuning;
+
+use kiln_program::{Error, Format, Result};
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+/// A packed input is padded to a multiple of this, which every matmul's depth divides.
+pub const PACKED_COLUMNS: usize = 256;
+
+/// Large enough that a split costs nothing, and small enough for a fragmented heap.
+pub const PART_BYTES: u64 = 2 << 30;
+
+/// Sequences with at most this many rows in a step, a token and its draft, count as short.
+pub const SHORT_ROWS: usize = kiln_program::MAX_TENTATIVE + 1;
+
+/// What kernels are built for. It needs no device, so that Metal's can be checked anywhere.
+#[derive(Clone, Debug)]
+pub struct Registry {
+    /// The threads of a team: a subgroup, or an aligned part of one.
+    pub lanes: usize,
+    pub whole_subgroups: bool,
+    /// The side of a cooperative matrix, if the device has them.
+    pub cooperative_tile: Option<usize>,
+    pub workgroup_bytes: usize,
+    pub binding_bytes: u64,
+    /// Larger matrices are split, as are those past a binding.
+    pub part_bytes: u64,
+    pub tuning: Tuning,
+    pub disabled: BTreeSet<Optional>,
+}
+
+/// How a kernel multiplies its tiles.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiles {
+    pub side: usize,
+    /// The optional kernel that it is, if the tiles are cooperative matrices.
+    pub cooperative: Option<Optional>,
+}
+
+/// What decides a linear's kernels.
+#[derive(Clone, Copy, Debug)]
+pub struct LinearShape {
+    pub format: Format,
+    pub runs: usize,
+    /// The weight rows that one token meets, over all its heads or chosen experts.
+    pub rows_per_token: usize,
+    /// How many experts there are, and how many a token chooses.
+    pub experts: Option<[usize; 2]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LinearKernel {
+    Matvec(MatvecKernel),
+    Matmul(tuning::Matmul, Tiles),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MatvecKernel {
+    pub tokens: usize,
+    pub bands: usize,
+    pub threads: usize,
+    pub across: usize,
+    pub window: usize,
+}
+
+impl MatvecKernel {
+    /// The weight rows of a workgroup.
+    pub fn rows(&self) -> usize {
+        self.threads / self.across * self.bands
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionKernel {
+    pub tuning: tuning::Attention,
+    pub tiles: Tiles,
+    pub chunk: usize,
+}
+
+/// The two classes of sequences that get kernels of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    Short,
+    Long,
+}
+
+impl Registry {
+    /// Apple's chips, as wgpu describes them.
+    pub fn metal() -> Self {
+        Self {
+            lanes: 32,
+            whole_subgroups: true,
+            cooperative_tile: Some(8),
+            workgroup_bytes: 32 << 10,
+            binding_bytes: 4 << 30,
+            part_bytes: PART_BYTES,
+            tuning: Tuning::apple(),
+            disabled: BTreeSet::new(),
+        }
+    }
+
+    pub fn allows(&self, optional: Optional) -> bool {
+        !self.disabled.contains(&optional)
+    }
+
+    /// The threads of a workgroup that has so many items to share out.
+    pub fn threads_for(&self, items: usize) -> usize {
+        items.next_power_of_two().clamp(self.lanes, self.tuning.wide_threads.min(512))
+    }
+
+    pub fn tiles(&self, optional: Optional) -> Tiles {
+        match self.cooperative_tile.filter(|_| self.allows(optional)) {
+            Some(side) => Tiles { side, cooperative: Some(optional) },
+            None => Tiles { side: 8, cooperative: None },
+        }
+    }
+
+    /// A table made for tiles of 16 would overflow the registers with plain ones.
+    fn tuning_for(&self, tiles: Tiles) -> Tuning {
+        let shrunk = self.cooperative_tile.is_some_and(|side| side > tiles.side);
+        if shrunk { Tuning::apple() } else { self.tuning.clone() }
+    }
+
+    /// The kernel for each range of row counts. Together they cover every count.
+    pub fn linear(&self, shape: LinearShape) -> Vec<(Range<usize>, LinearKernel)> {
+        let batched = self.allows(Optional::BatchedMatvec) && shape.experts.is_none();
+        let matvecs = &self.tuning.matvec[..if batched { self.tuning.matvec.len() } else { 1 }];
+        let mut kernels: Vec<_> = matvecs
+            .iter()
+            .map(|&tuned| (tuned.tokens, LinearKernel::Matvec(self.matvec(tuned, shape))))
+            .collect();
+        if self.allows(Optional::Matmul) {
+            let tiles = self.tiles(Optional::CooperativeMatmul);
+            let tuning = self.tuning_for(tiles);
+            let matmul = |tuned| LinearKernel::Matmul(whole_tiles(tuned, tiles.side), tiles);
+            if let Some([experts, chosen]) = shape.experts {
+                kernels[0].0 = (tuning.rows_per_expert * experts / chosen).max(1);
+                kernels.push((usize::MAX, matmul(tuning.expert_matmul)));
+            } else {
+                kernels.extend(tuning.matmul.iter().map(|&tuned| (tuned.tokens, matmul(tuned))));
+            }
+        }
+        let (last, mut start) = (kernels.len() - 1, 1);
+        let ranged = kernels.into_iter().enumerate().map(|(index, (most, kernel))| {
+            let end = if index == last { usize::MAX } else { start.max(most + 1) };
+            (std::mem::replace(&mut start, end)..end, kernel)
+        });
+        ranged.filter(|(rows, _)| !rows.is_empty()).collect()
+    }
+
+    fn matvec(&self, tuned: tuning::Matvec, shape: LinearShape) -> MatvecKernel {
+        const STAGED_RUN_BYTES: usize = 9 * 16;
+        let tuning::Matvec { tokens, threads, busy_threads, .. } = tuned;
+        // Wide formats fill a thread's registers with fewer rows.
+        let mut bands = (tuned.bands * 8 / shape.format.bits().max(8)).max(1);
+        let most_runs = (self.tuning.matvec_bytes / (tokens * STAGED_RUN_BYTES)).max(1);
+        let mut across = self.lanes / 8;
+        let widest = (threads / 8).min(shape.runs.next_power_of_two()).min(most_runs);
+        while shape.rows_per_token / bands * across < busy_threads {
+            if 2 * across <= widest {
+                across *= 2;
+            } else if bands > 1 {
+                bands /= 2;
+            } else {
+                break;
+            }
+        }
+        // Windows of equal size leave the least padding.
+        let turns = shape.runs.div_ceil(across);
+        let windows = turns.div_ceil((most_runs / across).max(1));
+        MatvecKernel { tokens, bands, threads, across, window: turns.div_ceil(windows) * across }
+    }
+
+    /// The tuned tile, shrunk until heads of that padded width fit in workgroup memory.
+    pub fn attention(&self, span: Span, width: usize) -> Result<AttentionKernel> {
+        /// Wider results than this for each thread would leave the registers.
+        const MOST_RESULTS: usize = 64;
+        const SMALL_ARRAYS_BYTES: usize = 1024;
+        let tiles = self.tiles(Optional::CooperativeAttention);
+        let table = self.tuning_for(tiles);
+        let mut tuning = match span {
+            Span::Short => table.short_attention,
+            Span::Long => table.long_attention,
+        };
+        let mut widest_chunk = 128;
+        loop {
+            let sweep = tuning.column_teams * tiles.side;
+            tuning.queries = tuning.queries.max(tuning.query_teams * tiles.side);
+            tuning.block = tuning.block.max(sweep);
+            let tuning::Attention { queries, block, query_teams, column_teams, .. } = tuning;
+            let chunk = width.min(widest_chunk).next_multiple_of(sweep.max(32));
+            let operands = queries * (width + 8) + block * (chunk + 8) + queries * (block + 8);
+            let bytes = 2 * operands + 4 * queries * (block + 4) + SMALL_ARRAYS_BYTES;
+            let fits = bytes <= self.workgroup_bytes;
+            let threads = query_teams * column_teams * self.lanes;
+            let roomy = queries * width <= MOST_RESULTS * threads && queries <= threads;
+            if fits && roomy {
+                return Ok(AttentionKernel { tuning, tiles, chunk });
+            } else if queries > query_teams * tiles.side {
+                tuning.queries /= 2;
+            } else if query_teams > 1 {
+                tuning.queries /= 2;
+                tuning.query_teams /= 2;
+                tuning.column_teams *= 2;
+            } else if fits && queries <= threads {
+                return Ok(AttentionKernel { tuning, tiles, chunk });
+            } else if widest_chunk > 32 {
+                widest_chunk /= 2;
+            } else {
+                let what = format!("heads of {width} do not fit this GPU's workgroup memory");
+                return Err(Error::Unsupported(what));
+            }
+        }
+    }
+
+    /// How many tokens the delta kernel stages at a time.
+    pub fn delta_block(&self, span: Span, padded_key_width: usize) -> Result<usize> {
+        const LONG_BLOCK: usize = 16;
+        let token_bytes = 4 * (2 * padded_key_width + self.tuning.threads / 8 + 2);
+        let wanted = match span {
+            Span::Long if self.allows(Optional::DeltaSpan) => LONG_BLOCK,
+            _ => self.tuning.threads / self.lanes,
+        };
+        let block = wanted.min(self.workgroup_bytes / token_bytes);
+        let refusal = || format!("delta keys of {padded_key_width} are too wide for this GPU");
+        if block > 0 { Ok(block) } else { Err(Error::Unsupported(refusal())) }
+    }
+}
+
+fn whole_tiles(tuned: tuning::Matmul, side: usize) -> tuning::Matmul {
+    let tokens = tuned.tokens.max(tuned.token_teams * side);
+    tuning::Matmul { tokens, rows: tuned.rows.max(tuned.row_teams * side), ..tuned }
+}

@@ -1,0 +1,199 @@
+//! Tile sizes and work splits for each kind of device.
+
+use kiln_program::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// `bands` of 8 weight rows for each thread. Columns are shared between more threads until the
+/// dispatch has `busy_threads`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Matvec {
+    pub tokens: usize,
+    pub bands: usize,
+    pub threads: usize,
+    pub busy_threads: usize,
+}
+
+/// A workgroup's tile, and its grid of teams. Columns are split until the dispatch has
+/// `busy_workgroups`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Matmul {
+    pub tokens: usize,
+    pub rows: usize,
+    pub depth: usize,
+    pub token_teams: usize,
+    pub row_teams: usize,
+    pub busy_workgroups: usize,
+}
+
+/// A workgroup's queries and tokens, and its grid of teams. Contexts longer than `unsplit` are
+/// split until the dispatch has `busy_workgroups`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Attention {
+    pub queries: usize,
+    pub block: usize,
+    pub query_teams: usize,
+    pub column_teams: usize,
+    pub unsplit: usize,
+    pub busy_workgroups: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tuning {
+    pub name: String,
+    /// For kernels with no tuning of their own.
+    pub threads: usize,
+    /// For those in which one workgroup has a long way to go.
+    pub wide_threads: usize,
+    /// Whether tiles are loaded from arrays of vectors, which Metal cannot do.
+    pub vector_tiles: bool,
+    /// By rising `tokens`, from 1. The last serves up to its own count, and then the matmuls do.
+    pub matvec: Vec<Matvec>,
+    /// The most workgroup memory for a matvec's input.
+    pub matvec_bytes: usize,
+    /// By rising `tokens`.
+    pub matmul: Vec<Matmul>,
+    pub expert_matmul: Matmul,
+    /// Rows are grouped by expert once the average expert has so many.
+    pub rows_per_expert: usize,
+    pub short_attention: Attention,
+    pub long_attention: Attention,
+    /// The widest head whose queries stay in registers.
+    pub held_query_width: usize,
+    /// A step is cut into command buffers of about this much work.
+    pub submit_gigaflops: u64,
+}
+
+const fn matvec([tokens, bands, threads, busy_threads]: [usize; 4]) -> Matvec {
+    Matvec { tokens, bands, threads, busy_threads }
+}
+
+const fn matmul(tile: [usize; 3], teams: [usize; 2], busy_workgroups: usize) -> Matmul {
+    let ([tokens, rows, depth], [token_teams, row_teams]) = (tile, teams);
+    Matmul { tokens, rows, depth, token_teams, row_teams, busy_workgroups }
+}
+
+const fn attention(tile: [usize; 2], teams: [usize; 2], splits: [usize; 2]) -> Attention {
+    let ([queries, block], [query_teams, column_teams]) = (tile, teams);
+    let [unsplit, busy_workgroups] = splits;
+    Attention { queries, block, query_teams, column_teams, unsplit, busy_workgroups }
+}
+
+impl Tuning {
+    /// Not measured: the tiles are those that MLX and llama.cpp use on Apple's chips. Its modest
+    /// sizes also serve unknown devices, and plain tiles anywhere.
+    pub fn apple() -> Self {
+        Self {
+            name: "apple".into(),
+            threads: 256,
+            wide_threads: 512,
+            vector_tiles: false,
+            matvec: [[1, 2, 128, 16384], [2, 2, 128, 16384], [4, 2, 128, 16384], [6, 2, 128, 8192]]
+                .map(matvec)
+                .into(),
+            matvec_bytes: 10 << 10,
+            matmul: vec![
+                matmul([16, 64, 64], [1, 4], 128),
+                matmul([32, 64, 32], [2, 2], 128),
+                matmul([64, 64, 32], [2, 2], 64),
+            ],
+            expert_matmul: matmul([16, 64, 64], [1, 4], 1),
+            rows_per_expert: 3,
+            short_attention: attention([8, 32], [1, 4], [256, 256]),
+            long_attention: attention([32, 32], [4, 1], [512, 64]),
+            held_query_width: 128,
+            submit_gigaflops: 400,
+        }
+    }
+
+    /// Measured on an H200.
+    pub fn nvidia() -> Self {
+        Self {
+            name: "nvidia".into(),
+            threads: 256,
+            wide_threads: 1024,
+            vector_tiles: true,
+            matvec: [
+                [1, 2, 256, 65536],
+                [2, 2, 256, 65536],
+                [3, 4, 256, 32768],
+                [5, 4, 256, 32768],
+            ]
+            .map(matvec)
+            .into(),
+            matvec_bytes: 24 << 10,
+            matmul: vec![
+                matmul([16, 128, 64], [1, 4], 512),
+                matmul([32, 128, 64], [1, 4], 512),
+                matmul([64, 128, 64], [1, 4], 256),
+                matmul([128, 128, 32], [2, 2], 256),
+            ],
+            expert_matmul: matmul([64, 128, 64], [1, 4], 1),
+            rows_per_expert: 2,
+            short_attention: attention([16, 64], [1, 4], [256, 1024]),
+            long_attention: attention([64, 32], [4, 1], [512, 256]),
+            held_query_width: 128,
+            submit_gigaflops: 4000,
+        }
+    }
+
+    /// For a CPU that plays a GPU: few and small kernels, because compiling them is most of the time.
+    pub fn software() -> Self {
+        Self {
+            name: "software".into(),
+            threads: 32,
+            wide_threads: 64,
+            matvec: [[1, 2, 32, 64], [4, 2, 32, 64]].map(matvec).into(),
+            matvec_bytes: 2400,
+            matmul: vec![matmul([32, 32, 32], [2, 2], 4)],
+            expert_matmul: matmul([16, 32, 32], [1, 4], 1),
+            short_attention: attention([8, 32], [1, 4], [256, 8]),
+            long_attention: attention([16, 32], [1, 4], [512, 8]),
+            held_query_width: 0,
+            ..Self::apple()
+        }
+    }
+
+    /// Replaces fields by those of a JSON object.
+    pub fn with_overrides(&self, json: &str) -> Result<Self> {
+        let merge = || -> serde_json::Result<Self> {
+            let mut fields: serde_json::Map<_, _> =
+                serde_json::from_value(serde_json::to_value(self)?)?;
+            fields.extend(serde_json::from_str::<serde_json::Map<_, _>>(json)?);
+            serde_json::from_value(fields.into())
+        };
+        let invalid = |cause: String| Error::Device(format!("invalid GPU tuning: {cause}"));
+        let tuning = merge().map_err(|error| invalid(error.to_string()))?;
+        tuning.fault().map_or(Ok(tuning), |fault| Err(invalid(fault.into())))
+    }
+
+    /// Kernels run without bounds checks, so sizes that they cannot handle are refused here.
+    fn fault(&self) -> Option<&'static str> {
+        let powers = |sizes: &[usize]| sizes.iter().all(|size| size.is_power_of_two());
+        let threads = |count: usize| powers(&[count]) && (32..=1024).contains(&count);
+        let matvec = |m: &Matvec| m.tokens > 0 && powers(&[m.bands]) && threads(m.threads);
+        let matmul = |m: &Matmul| {
+            powers(&[m.tokens, m.rows, m.depth, m.token_teams, m.row_teams])
+                && (32..=super::PACKED_COLUMNS).contains(&m.depth)
+                && m.token_teams * m.row_teams * 32 >= m.depth
+        };
+        let attention = |a: &Attention| {
+            powers(&[a.queries, a.block, a.query_teams, a.column_teams])
+                && a.block >= 16
+                && a.busy_workgroups > 0
+        };
+        [
+            (threads(self.threads) && threads(self.wide_threads), "threads"),
+            (self.matvec.first().is_some_and(|first| first.tokens == 1), "the first matvec"),
+            (self.matvec.iter().all(matvec), "matvec"),
+            (self.matvec.is_sorted_by_key(|matvec| matvec.tokens), "the order of matvec"),
+            (!self.matmul.is_empty() && self.matmul.iter().all(matmul), "matmul"),
+            (self.matmul.is_sorted_by_key(|matmul| matmul.tokens), "the order of matmul"),
+            (matmul(&self.expert_matmul), "expert_matmul"),
+            (attention(&self.short_attention), "short_attention"),
+            (attention(&self.long_attention), "long_attention"),
+        ]
+        .into_iter()
+        .find_map(|(valid, field)| (!valid).then_some(field))
+    }
+}

@@ -1,0 +1,67 @@
+//! The table of op cases, on each set of kernels.
+
+use super::{open, options, skipped};
+use crate::plan::{Job, Plan};
+use crate::registry::Optional;
+use crate::{Geometry, GpuDevice, GpuOptions, Shaders};
+use kiln_conformance::{Arithmetic, Size, Trial, assert_conforms, cases};
+use std::collections::BTreeSet;
+
+fn is_software(device: &GpuDevice) -> bool {
+    device.context.adapter.get_info().device_type == wgpu::DeviceType::Cpu
+}
+
+fn without(disabled: &[Optional]) -> GpuOptions {
+    GpuOptions { disabled_kernels: disabled.iter().map(|o| o.name().into()).collect(), ..options() }
+}
+
+#[test]
+fn the_chosen_kernels_conform() {
+    let Some(device) = open(&options()) else { return };
+    assert_conforms(&device, Arithmetic::Half, Size::Real);
+}
+
+#[test]
+fn the_kernels_as_shipped_conform_at_full_size() {
+    let Some(device) = open(&GpuOptions { shaders: Shaders::Unchecked, ..options() }) else {
+        return;
+    };
+    if is_software(&device) {
+        return skipped("it needs a hardware GPU");
+    }
+    assert_conforms(&device, Arithmetic::Half, Size::Huge);
+}
+
+#[test]
+fn the_fallback_kernels_conform() {
+    let all_but_matmul = Optional::ALL.into_iter().filter(|&optional| optional != Optional::Matmul);
+    let Some(device) = open(&without(&Vec::from_iter(all_but_matmul))) else { return };
+    assert_conforms(&device, Arithmetic::Half, Size::Small);
+}
+
+#[test]
+fn metals_geometry_conforms() {
+    let Some(native) = open(&options()) else { return };
+    if native.registry.lanes != 32 {
+        return skipped("it needs subgroups of 32");
+    }
+    let device = GpuDevice::open(&GpuOptions { geometry: Geometry::MetalStandIn, ..options() });
+    assert_conforms(&device.unwrap(), Arithmetic::Half, Size::Real);
+}
+
+#[test]
+fn weights_split_across_bindings_conform() {
+    let Some(mut device) = open(&options()) else { return };
+    let mut split_ops = BTreeSet::new();
+    for case in cases().iter().filter(|case| case.size == Size::Small) {
+        let Trial { network, limits, .. } = case.trial().unwrap();
+        let mut nodes = network.programs[0].nodes.iter();
+        let Some(node) = nodes.find(|node| !node.op.matrices().is_empty()) else { continue };
+        device.registry.part_bytes = node.op.matrices()[0].bytes() * 3 / 4;
+        let plan = Plan::new(Job::new(&network, &limits, &device.registry));
+        if plan.is_ok_and(|plan| plan.parts.len() > 1) && split_ops.insert(node.op.name()) {
+            case.check(&device, Arithmetic::Half).unwrap();
+        }
+    }
+    assert!(split_ops.len() >= 3, "only {split_ops:?} were split");
+}

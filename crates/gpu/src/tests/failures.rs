@@ -1,0 +1,124 @@
+//! Broken kernels, bad options and a lost device.
+
+use super::{open, open_with, options};
+use crate::registry::Optional;
+use crate::sample::sample;
+use crate::shader::{SOURCES, Templates};
+use crate::{GpuDevice, GpuOptions, SelfTest};
+use kiln_conformance::{Arithmetic, Size};
+use kiln_program::op::Norm;
+use kiln_program::{
+    Capacity, Device, Error, FloatType, Format, Limits, Matrix, Network, NetworkBuilder, ProgramId,
+    Sequence, Space, Step,
+};
+
+/// A device whose kernels have one piece of text replaced.
+fn broken(file: &str, right: &str, wrong: &str) -> Option<GpuDevice> {
+    let sources = SOURCES.iter().map(|&(name, source)| {
+        assert!(name != file || source.contains(right), "{file} no longer has `{right}`");
+        (name, if name == file { source.replace(right, wrong) } else { source.into() })
+    });
+    open_with(&GpuOptions { self_test: SelfTest::Run, ..options() }, Templates::new(sources))
+}
+
+fn norm_and_linear() -> (Network, Limits) {
+    let mut network = NetworkBuilder::default();
+    let mut p = network.decoder();
+    let input = p.input(Space::Step, 64);
+    let normed = p.push(Norm::rms(input, None, 1e-6)).unwrap();
+    let weight = Matrix::random("weight", [40, 64], Format::Float(FloatType::F16), 0.1).unwrap();
+    let output = p.linear(normed, weight, None).unwrap();
+    p.keep(output);
+    (network.finish(), Limits { step_rows: 16, ..sample().unwrap().1 })
+}
+
+fn one_row() -> Step {
+    Step {
+        positions: vec![[0; 3]],
+        sequences: vec![Sequence { rows: 0..1, ..Sequence::default() }],
+        inputs: vec![vec![1.0; 64]],
+        ..Step::default()
+    }
+}
+
+#[test]
+fn sound_kernels_pass_the_self_test() {
+    let Some(device) = open(&options()) else { return };
+    let report = device.doctor(None).unwrap();
+    assert!(!report.failed(), "{report}");
+    for op in ["Linear", "Attention", "ExpertLinear", "GatedDelta", "Pick"] {
+        assert!(report.to_string().contains(&format!("ok      {op} (")), "{report}");
+    }
+}
+
+#[test]
+fn a_wrong_kernel_is_replaced_by_its_plainer_variant() {
+    let Some(device) = broken("include/tiles.wgsl", "coopLoad<Right>", "coopLoadT<Right>") else {
+        return;
+    };
+    if device.registry.cooperative_tile.is_none() {
+        return super::skipped("it needs cooperative matrices");
+    }
+    let cases = kiln_conformance::cases();
+    let case = cases.iter().find(|case| case.size == Size::Small && case.name.contains("linear"));
+    case.unwrap().check(&device, Arithmetic::Half).unwrap();
+    assert_eq!(Vec::from_iter(device.working_registry().disabled), [Optional::CooperativeMatmul]);
+
+    let (network, limits) = norm_and_linear();
+    let report = device.doctor(Some((&network, &limits))).unwrap();
+    assert!(report.failed());
+    assert!(report.to_string().contains("cooperative_matmul: off (it failed"), "{report}");
+}
+
+#[test]
+fn a_kernel_that_does_not_compile_is_replaced() {
+    let Some(device) = broken("pack.wgsl", "const PEAK", "constant PEAK") else { return };
+    let (network, limits) = norm_and_linear();
+    device.load(&network, &limits, &Capacity::default(), &|_| {}).unwrap();
+    assert_eq!(Vec::from_iter(device.working_registry().disabled), [Optional::Matmul]);
+}
+
+#[test]
+fn a_wrong_kernel_with_no_plainer_variant_stops_the_load() {
+    let Some(device) = broken("matvec.wgsl", "fma(a.w, b.w,", "fma(a.w, b.z,") else { return };
+    let (network, limits) = norm_and_linear();
+    let error = device.load(&network, &limits, &Capacity::default(), &|_| {}).err().unwrap();
+    assert!(matches!(&error, Error::Unsupported(text) if text.contains("matvec")), "{error}");
+}
+
+#[test]
+fn a_lost_device_fails_every_call_and_names_the_cause() {
+    let Some(device) = open(&options()) else { return };
+    let (network, limits) = norm_and_linear();
+    let mut backend = device.load(&network, &limits, &Capacity::default(), &|_| {}).unwrap();
+    backend.forward(ProgramId::DECODER, &one_row()).unwrap();
+    backend.pick(&[]).unwrap();
+    device.context.device.destroy();
+    device.context.wait(None).unwrap_err();
+    for error in [
+        backend.wait().err(),
+        backend.forward(ProgramId::DECODER, &one_row()).err(),
+        backend.pick(&[]).err(),
+    ] {
+        assert!(matches!(&error, Some(Error::Device(text)) if text.contains("lost")), "{error:?}");
+    }
+}
+
+#[test]
+fn a_failed_allocation_names_its_size_and_spares_the_device() {
+    let Some(device) = open(&options()) else { return };
+    let error = device.context.storage("the cache", 1 << 50).unwrap_err().to_string();
+    assert!(error.contains("1125899906842624 bytes for the cache"), "{error}");
+    device.context.check().unwrap();
+}
+
+#[test]
+fn bad_options_are_refused_by_name() {
+    let unknown = GpuOptions { disabled_kernels: vec!["matmull".into()], ..options() };
+    let error = GpuDevice::open(&unknown).err().unwrap().to_string();
+    assert!(error.contains("`matmull`") && error.contains("cooperative_matmul"), "{error}");
+    for (json, field) in [(r#"{"threads": 48}"#, "threads"), (r#"{"thread": 32}"#, "`thread`")] {
+        let error = crate::registry::Tuning::apple().with_overrides(json).unwrap_err().to_string();
+        assert!(error.contains(field), "{error}");
+    }
+}

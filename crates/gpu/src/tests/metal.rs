@@ -1,0 +1,162 @@
+//! Every kernel as built for Metal translates, and avoids what would only fail on a Mac.
+
+use crate::metal::{parse, translate};
+use crate::plan::{Job, Plan};
+use crate::registry::{Optional, Registry};
+use crate::shader::{SOURCES, Templates, Variant};
+use naga::{AddressSpace, CooperativeSize, Expression, Handle, Literal, MathFunction, TypeInner};
+use std::collections::{BTreeSet, HashSet};
+
+/// Metal has 31 buffer slots, of which wgpu keeps two.
+const MOST_BINDINGS: usize = 29;
+const MOST_THREADS: u32 = 1024;
+
+fn hazards(wgsl: &str) -> BTreeSet<&'static str> {
+    let parsed = parse(wgsl).unwrap_or_else(|error| panic!("{error}"));
+    let (module, info) = &parsed;
+    let entry = &module.entry_points[0];
+    let mut found = BTreeSet::new();
+    let functions = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
+    for (function, info) in functions.chain([(&entry.function, info.get_entry_point(0))]) {
+        let type_of = |handle: Handle<Expression>| info[handle].ty.inner_with(&module.types);
+        let in_scalars = |pointer| {
+            let base = type_of(pointer).pointer_base_type().unwrap();
+            matches!(base.inner_with(&module.types), TypeInner::Scalar(_))
+        };
+        for (handle, expression) in function.expressions.iter() {
+            let is_tile = matches!(type_of(handle), TypeInner::CooperativeMatrix { .. });
+            found.extend(match *expression {
+                Expression::CooperativeLoad { data, .. } if !in_scalars(data.pointer) => {
+                    Some("a tile is loaded from an array of vectors")
+                }
+                Expression::CooperativeLoad { rows: CooperativeSize::Sixteen, .. } => {
+                    Some("a tile is not 8x8")
+                }
+                Expression::Binary { .. } if is_tile => Some("tiles are added or scaled"),
+                Expression::Literal(Literal::U32(0x7f80_0000 | 0xff80_0000 | 0x7fc0_0000)) => {
+                    Some("infinity or NaN is made from its bits")
+                }
+                Expression::Math {
+                    fun: MathFunction::Exp | MathFunction::Exp2 | MathFunction::Tanh,
+                    arg,
+                    ..
+                } if !is_bounded(function, arg) => Some("exp or tanh is not clamped"),
+                _ => None,
+            });
+        }
+        let stores_vectors = statements(&function.body).into_iter().any(|statement| {
+            matches!(statement, naga::Statement::CooperativeStore { data, .. } if !in_scalars(data.pointer))
+        });
+        found.extend(stores_vectors.then_some("a tile is stored to an array of vectors"));
+    }
+
+    let globals = || module.global_variables.iter().map(|(_, global)| global);
+    let size = |global: &naga::GlobalVariable| {
+        module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16) as usize
+    };
+    let memory: usize = globals().filter(|g| g.space == AddressSpace::WorkGroup).map(size).sum();
+    let limits = [
+        (memory > Registry::metal().workgroup_bytes, "too much workgroup memory"),
+        (globals().filter(|g| g.binding.is_some()).count() > MOST_BINDINGS, "too many bindings"),
+        (entry.workgroup_size.iter().product::<u32>() > MOST_THREADS, "too many threads"),
+    ];
+    found.extend(limits.into_iter().filter_map(|(broken, hazard)| broken.then_some(hazard)));
+    found.extend(translate(&parsed).is_err().then_some("it does not translate"));
+    found
+}
+
+fn is_bounded(function: &naga::Function, expression: Handle<Expression>) -> bool {
+    match function.expressions[expression] {
+        Expression::Math { fun, .. } => {
+            matches!(fun, MathFunction::Clamp | MathFunction::Min | MathFunction::Max)
+        }
+        Expression::Unary { expr, .. } => is_bounded(function, expr),
+        Expression::Binary { left, .. } => is_bounded(function, left),
+        _ => false,
+    }
+}
+
+fn statements(block: &naga::Block) -> Vec<&naga::Statement> {
+    let nested = |statement| match statement {
+        &naga::Statement::Block(ref block) => statements(block),
+        naga::Statement::If { accept, reject, .. } => {
+            [statements(accept), statements(reject)].concat()
+        }
+        naga::Statement::Loop { body, .. } => statements(body),
+        other => vec![other],
+    };
+    block.iter().flat_map(nested).collect()
+}
+
+/// The variants that the op cases need on Metal, with and without the optional kernels.
+fn metal_variants() -> HashSet<Variant> {
+    let plain = Optional::ALL.into_iter().filter(|&optional| optional != Optional::Matmul);
+    let registries =
+        [Registry::metal(), Registry { disabled: plain.collect(), ..Registry::metal() }];
+    let mut variants = HashSet::new();
+    for case in kiln_conformance::cases() {
+        let trial = case.trial().unwrap();
+        for registry in &registries {
+            let plan = Plan::new(Job::new(&trial.network, &trial.limits, registry)).unwrap();
+            // What a variant relies on changes nothing in its source.
+            let sources = plan.variants.into_iter();
+            variants.extend(sources.map(|v| Variant { relies_on: BTreeSet::new(), ..v }));
+        }
+    }
+    variants
+}
+
+#[test]
+fn every_variant_translates_and_has_no_hazard() {
+    let (templates, variants) = (Templates::default(), metal_variants());
+    for variant in &variants {
+        let wgsl = templates.render(variant).unwrap_or_else(|error| panic!("{error}"));
+        let found = hazards(&wgsl);
+        assert!(found.is_empty(), "{} ({}): {found:?}", variant.kernel, variant.summary());
+    }
+    let kernels = SOURCES.iter().filter_map(|(name, _)| name.strip_suffix(".wgsl"));
+    for kernel in kernels.filter(|name| !name.contains('/') && !name.starts_with("peak")) {
+        assert!(variants.iter().any(|variant| variant.kernel == kernel), "no case needs {kernel}");
+    }
+}
+
+#[test]
+fn the_check_rejects_each_hazard() {
+    let kernel = |declarations: &str, body: &str| {
+        format!(
+            "enable f16; enable wgpu_cooperative_matrix;
+             alias Sums = coop_mat8x8<f32, C>;
+             @group(0) @binding(0) var<storage, read_write> data: array<f32>;
+             {declarations}
+             @compute @workgroup_size(32) fn main() {{ {body} }}"
+        )
+    };
+    let quads = "var<workgroup> quads: array<vec4<f32>, 16>;";
+    let (load, wide) = ("coopLoadT<Sums>(&data[0])", "coopLoadT<coop_mat16x16<f32, C>>(&data[0])");
+    assert!(hazards(&kernel("", &format!("coopStoreT({load}, &data[64]);"))).is_empty());
+    for (declarations, body, hazard) in [
+        (quads, "coopStoreT(coopLoadT<Sums>(&quads[0]), &data[0]);".into(), "loaded from an array"),
+        (quads, format!("coopStoreT({load}, &quads[0]);"), "stored to an array"),
+        ("", format!("coopStoreT({load} + {load}, &data[0]);"), "added or scaled"),
+        ("", format!("coopStoreT({load} * data[1], &data[0]);"), "added or scaled"),
+        ("", format!("coopStoreT({wide}, &data[0]);"), "not 8x8"),
+        ("", "var bits = 0u; bits = 0xff800000u; data[0] = bitcast<f32>(bits);".into(), "infinity"),
+        ("", "data[0] = tanh(data[1]);".into(), "not clamped"),
+        ("var<workgroup> big: array<f32, 8200>;", "data[0] = big[0];".into(), "workgroup memory"),
+    ] {
+        let found = hazards(&kernel(declarations, &body));
+        assert!(found.iter().any(|found| found.contains(hazard)), "{body}: {found:?}");
+    }
+}
+
+#[test]
+fn the_source_is_written_for_each_variant() {
+    let folder = tempfile::tempdir().unwrap();
+    let count = crate::write_metal_source(folder.path(), None).unwrap();
+    let files = std::fs::read_dir(folder.path()).unwrap();
+    let sources: Vec<_> =
+        files.map(|f| std::fs::read_to_string(f.unwrap().path()).unwrap()).collect();
+    assert_eq!(sources.len(), count);
+    assert!(sources.iter().all(|source| source.contains("kernel void")));
+    assert!(sources.iter().any(|source| source.contains("simdgroup_multiply_accumulate")));
+}

@@ -1,0 +1,40 @@
+//! Tests that need an adapter say so and pass without one, unless `KILN_REQUIRE_GPU` is set.
+
+mod conformance;
+mod failures;
+mod metal;
+
+use crate::shader::Templates;
+use crate::{Adapters, GpuDevice, GpuOptions, SelfTest, Shaders};
+use kiln_program::Error;
+use std::io::Write;
+
+/// With bounds checks, and with no fallback that could hide a fault.
+fn options() -> GpuOptions {
+    GpuOptions {
+        adapters: Adapters::AlsoSoftware,
+        shaders: Shaders::Checked,
+        self_test: SelfTest::Skip,
+        ..GpuOptions::default()
+    }
+}
+
+fn open(options: &GpuOptions) -> Option<GpuDevice> {
+    open_with(options, Templates::default())
+}
+
+fn open_with(options: &GpuOptions, templates: Templates) -> Option<GpuDevice> {
+    match GpuDevice::with_templates(options, templates) {
+        Err(Error::Unsupported(cause)) if std::env::var_os("KILN_REQUIRE_GPU").is_none() => {
+            skipped(&cause);
+            None
+        }
+        opened => Some(opened.unwrap()),
+    }
+}
+
+/// Writes past the test harness, which hides what a passing test prints.
+fn skipped(cause: &str) {
+    let thread = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {cause}", thread.name().unwrap_or("a test")).unwrap();
+}
