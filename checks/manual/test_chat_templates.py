@@ -179,6 +179,13 @@ def reference(tokenizer, messages, tools=None, prompt_end=None, variables=None):
         return ""
 
 
+def with_empty_content(messages, empty):
+    return [
+        {**each, "content": each["content"] or empty} if "tool_calls" in each else each
+        for each in messages
+    ]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_prompt_is_whole_and_equals_that_of_transformers(kiln, model, case):
     (folder, tokenizer), (messages, words, request) = model, CASES[case]
@@ -186,14 +193,16 @@ def test_prompt_is_whole_and_equals_that_of_transformers(kiln, model, case):
     assert [word for word in words if word not in prompt["text"]] == []
     assert prompt["tokens"] == tokenizer.encode(prompt["text"], add_special_tokens=False)
 
-    # Kiln departs from a template only where that drops a part or prints a Python value.
+    # Kiln departs from a template only where that drops a part, prints a Python value or has no
+    # form for results. Beside calls, it picks the kind of empty content that the template takes.
     expected = reference(tokenizer, messages, **request)
     is_dumped = "'text'" in expected or '"text": "One' in expected
-    prints_null = case == "null content" and reference(
-        tokenizer, [{**each, "content": each["content"] or ""} for each in messages], **request
-    ) not in (expected, "")
-    if all(word in expected for word in words) and not is_dumped and not prints_null:
-        assert prompt["text"] == expected
+    wraps_results = "<tool_response>" in prompt["text"] and "<tool_response>" not in expected
+    if all(word in expected for word in words) and not is_dumped and not wraps_results:
+        assert prompt["text"] in [
+            reference(tokenizer, with_empty_content(messages, empty), **request)
+            for empty in ("", None)
+        ]
 
 
 def test_control_tokens_in_messages_stay_text(kiln, model):

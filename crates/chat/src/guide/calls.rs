@@ -1,9 +1,9 @@
 //! The grammar of tool calls, in each family's syntax.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::lark::{Lark, quoted};
-use super::schema::{self, Unenforceable};
+use super::schema::{self, DEFINITIONS, Unenforceable, has_only};
 use crate::reply::{Plan, is_bare_key};
 use crate::syntax::{CallSyntax, deepseek, gemma, glm, harmony, mistral, python, tags, xml};
 use crate::types::Types;
@@ -11,9 +11,8 @@ use crate::{Error, Tool};
 
 type Expression = Result<String, String>;
 
-/// Keywords that put no demand on a value.
-const REMARKS: [&str; 6] = ["description", "title", "default", "examples", "$schema", "$comment"];
-const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+/// Enough for any real turn, and an end for a model that repeats itself.
+const MAX_CALLS: usize = 32;
 
 /// How a syntax other than JSON writes one argument.
 struct Layout {
@@ -75,7 +74,11 @@ pub(super) fn expression(lark: &mut Lark, plan: &Plan) -> crate::Result<String> 
         _ => (String::new(), "", String::new()),
     };
     let [open, separator, close] = [&open, separator, &close].map(|text| lark.literal(text));
-    let more = if plan.single_call { String::new() } else { format!("({separator} {call})*") };
+    let more = if plan.single_call {
+        String::new()
+    } else {
+        format!("({separator} {call}){{0,{}}}", MAX_CALLS - 1)
+    };
     Ok(format!("{open} {call} {more} {close}"))
 }
 
@@ -136,22 +139,12 @@ fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> Expression {
 
 /// A tool's schema, held to an object and, where it lists its arguments, to those.
 fn parameters(tool: &Tool) -> Value {
-    let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
-    schema.insert("type".into(), "object".into());
-    let is_listed = |name: &Value| {
-        name.as_str().is_some_and(|name| tool.parameters["properties"].get(name).is_some())
-    };
-    if has_only(&schema, &["type", "properties", "required"])
-        && tool.parameters["required"].as_array().is_none_or(|names| names.iter().all(is_listed))
-    {
-        schema.insert("additionalProperties".into(), false.into());
+    let mut schema = tool.parameters.clone();
+    schema["type"] = "object".into();
+    if schema::only_lists_properties(&schema) {
+        schema["additionalProperties"] = false.into();
     }
-    schema.into()
-}
-
-fn has_only(schema: &Map<String, Value>, keywords: &[&str]) -> bool {
-    let known = [keywords, &REMARKS, &DEFINITIONS].concat();
-    schema.keys().all(|keyword| known.contains(&keyword.as_str()))
+    schema
 }
 
 /// The arguments in a syntax's own notation; `None` if that is JSON or cannot keep the schema.
@@ -161,7 +154,7 @@ fn native_arguments(
     parameters: &Value,
 ) -> Result<Option<String>, String> {
     let plain = ["type", "properties", "required", "additionalProperties"];
-    let is_plain = parameters.as_object().is_some_and(|schema| has_only(schema, &plain))
+    let is_plain = has_only(parameters, &plain)
         && parameters["additionalProperties"] == false
         && !refers_past_definitions(parameters);
     let Some(layout) = Layout::of(syntax).filter(|_| is_plain) else { return Ok(None) };
@@ -215,10 +208,12 @@ fn value(
     schema: &Value,
     parameters: &Value,
 ) -> Result<Option<String>, String> {
-    let Some(keywords) = schema.as_object() else { return Ok(None) };
+    if !schema.is_object() {
+        return Ok(None);
+    }
     match (Types::of(schema, parameters), layout.string) {
-        (Types::STRING, Some(marks)) => Ok(bare_string(lark, keywords, marks)),
-        (Types::BOOLEAN, None) if has_only(keywords, &["type"]) => {
+        (Types::STRING, Some(marks)) => Ok(bare_string(lark, schema, marks)),
+        (Types::BOOLEAN, None) if has_only(schema, &["type"]) => {
             Ok(Some(r#"("True" | "False")"#.into()))
         }
         _ => {
@@ -235,7 +230,7 @@ fn value(
 }
 
 /// A string without escapes: any text, or one of an `enum`.
-fn bare_string(lark: &mut Lark, schema: &Map<String, Value>, marks: [&str; 2]) -> Option<String> {
+fn bare_string(lark: &mut Lark, schema: &Value, marks: [&str; 2]) -> Option<String> {
     let [open, close] = marks;
     if !has_only(schema, &["type", "enum"]) {
         return None;

@@ -17,8 +17,9 @@ const MAX_SHORTEST: f64 = 1e6;
 /// Keywords whose values are data, and keywords whose keys are names.
 const DATA: [&str; 4] = ["const", "enum", "default", "examples"];
 const NAMED_SCHEMAS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
-/// One space, or a line break with its indent. Left unbounded, weak models never stop.
-const WHITE_SPACE: &str = r" |\n[ \t]{0,20}";
+/// Keywords that put no demand on a value.
+const REMARKS: [&str; 6] = ["description", "title", "default", "examples", "$schema", "$comment"];
+pub(super) const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
 /// What to do about keywords that no grammar can enforce, such as `uniqueItems`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,13 +38,49 @@ pub(super) fn expression(schema: &Value, unenforceable: Unenforceable) -> Result
     };
     let lenient = unenforceable == Unenforceable::Ignore;
     let as_any_of = lenient || !survey.choices_may_overlap;
-    schema["x-guidance"] =
-        json!({"whitespace_pattern": WHITE_SPACE, "lenient": lenient, "coerce_one_of": as_any_of});
+    if !survey.combines_objects && !survey.choices_may_overlap {
+        close_objects(&mut schema);
+    }
+    // Given freedom with white space, weak models spend their tokens on it.
+    schema["x-guidance"] = json!({
+        "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
+        "lenient": lenient, "coerce_one_of": as_any_of,
+    });
     Ok(format!("%json {schema}"))
 }
 
 pub(super) fn check(schema: &Value) -> Result<(), String> {
     Survey::of(schema).map(drop)
+}
+
+pub(super) fn has_only(schema: &Value, keywords: &[&str]) -> bool {
+    let known = [keywords, &REMARKS, &DEFINITIONS].concat();
+    schema.as_object().is_some_and(|schema| schema.keys().all(|key| known.contains(&key.as_str())))
+}
+
+/// Whether `schema` says no more than which properties there are, and which of them are required.
+pub(super) fn only_lists_properties(schema: &Value) -> bool {
+    has_only(schema, &["type", "properties", "required"])
+        && required(schema).into_iter().all(|name| schema["properties"].get(name).is_some())
+}
+
+/// Holds objects to the properties that they list. More would be valid, but a model that may
+/// invent them often does not stop.
+fn close_objects(schema: &mut Value) {
+    let has_properties = schema["properties"].as_object().is_some_and(|listed| !listed.is_empty());
+    if has_properties && only_lists_properties(schema) {
+        schema["additionalProperties"] = false.into();
+    }
+    for (keyword, value) in schema.as_object_mut().into_iter().flatten() {
+        match (keyword.as_str(), value) {
+            ("items", items) => close_objects(items),
+            ("anyOf" | "oneOf", Value::Array(parts)) => parts.iter_mut().for_each(close_objects),
+            (keyword, Value::Object(named)) if NAMED_SCHEMAS.contains(&keyword) => {
+                named.values_mut().for_each(close_objects);
+            }
+            _ => {}
+        }
+    }
 }
 
 struct Survey<'a> {
@@ -55,6 +92,8 @@ struct Survey<'a> {
     total_count: f64,
     /// Whether a value might meet two branches of some `oneOf`.
     choices_may_overlap: bool,
+    /// Whether two schemas might describe one object.
+    combines_objects: bool,
 }
 
 impl<'a> Survey<'a> {
@@ -66,6 +105,7 @@ impl<'a> Survey<'a> {
             references: 0,
             total_count: 0.0,
             choices_may_overlap: false,
+            combines_objects: false,
         };
         survey.visit(root, 0)?;
         if survey.total_count * (1 + survey.references) as f64 > MAX_TOTAL_COUNT {
@@ -96,6 +136,10 @@ impl<'a> Survey<'a> {
         if let Some(branches) = schema["oneOf"].as_array() {
             self.choices_may_overlap |= !self.are_told_apart(branches);
         }
+        let has = |keywords: &[&str]| keywords.iter().any(|keyword| schema.get(keyword).is_some());
+        let own_demands = ["properties", "required", "minProperties", "items", "enum", "const"];
+        self.combines_objects |=
+            has(&["allOf"]) || (has(&["$ref", "anyOf", "oneOf"]) && has(&own_demands));
         let mut children: Vec<&Value> = schema.as_array().into_iter().flatten().collect();
         for (keyword, value) in schema.as_object().into_iter().flatten() {
             match value.as_object() {

@@ -45,7 +45,14 @@ impl ReplyPlan {
         Self(Arc::new(Plan::text(tokenizer, Detokenizer::after(tokenizer, prompt), format)))
     }
 
-    pub(crate) fn chat(
+    /// Whether the prompt ends inside the model's thinking.
+    pub fn starts_in_thinking(&self) -> bool {
+        matches!(self.0.start, Start::Thinking | Start::MidThinking)
+    }
+}
+
+impl Plan {
+    pub fn chat(
         tokenizer: &Tokenizer,
         syntax: CallSyntax,
         thinking: Option<ThinkingMarkers>,
@@ -68,7 +75,7 @@ impl ReplyPlan {
         let is_shut =
             is_constrained && start == Start::Turn && options.wants_thinking() == Some(false);
         let thinking = thinking.filter(|_| !is_shut);
-        Self(Arc::new(Plan {
+        Self {
             start,
             thinking,
             thinking_budget: options.thinking_budget,
@@ -76,17 +83,10 @@ impl ReplyPlan {
             tools: callable.cloned().collect(),
             must_call,
             single_call: named.is_some() || options.single_tool_call,
-            ..Plan::text(tokenizer, detokenizer, options.format.clone())
-        }))
+            ..Self::text(tokenizer, detokenizer, options.format.clone())
+        }
     }
 
-    /// Whether the prompt ends inside the model's thinking.
-    pub fn starts_in_thinking(&self) -> bool {
-        matches!(self.0.start, Start::Thinking | Start::MidThinking)
-    }
-}
-
-impl Plan {
     fn text(tokenizer: &Tokenizer, detokenizer: Detokenizer, format: Option<OutputFormat>) -> Self {
         Self {
             tokenizer: tokenizer.clone(),

@@ -20,6 +20,10 @@ pub(super) struct Abilities {
     /// The tokens that stand for an image; `None` if the template shows no images.
     pub image_tokens: Option<Vec<String>>,
     pub system: SystemMessages,
+    /// Whether a system message is rendered with no message after it.
+    pub lone_system: bool,
+    /// Whether a result is rendered with no call before it.
+    pub stray_results: bool,
     pub tools: ToolAbilities,
     pub thinking: Option<ThinkingMarkers>,
     pub end_tokens: Vec<u32>,
@@ -81,10 +85,13 @@ impl Abilities {
         if thinking == Some(harmony::THINKING) {
             tools.syntax = CallSyntax::Harmony;
         }
+        let stray = [prober.say("user", QUESTION), prober.say("tool", RESULT)];
         Self {
             content: prober.content,
             image_tokens: prober.image_tokens(),
             system: prober.system_messages(),
+            lone_system: prober.render(&[prober.say("system", RULES)], &[]).contains(RULES),
+            stray_results: prober.render(&stray, &[]).contains(RESULT),
             tools,
             thinking,
             end_tokens: prober.end_tokens(tools.syntax),

@@ -26,6 +26,9 @@ pub(super) fn for_template(
     if abilities.tools.calls.is_some_and(|form| !form.parallel) {
         messages = one_call_a_message(messages);
     }
+    if !abilities.stray_results {
+        messages = hand_stray_results_to_user(messages);
+    }
     for message in &mut messages {
         write_unrendered_calls(message, abilities.tools);
     }
@@ -34,18 +37,14 @@ pub(super) fn for_template(
     } else if !abilities.tools.images_in_results {
         messages = move_images_out_of_results(messages);
     }
+    if !abilities.lone_system && messages.iter().all(|message| message.role == Role::System) {
+        messages.push(Message::user(MISSING_TURN));
+    }
     place_system_messages(messages, abilities.system)
 }
 
-/// A second try, for a template that has refused: the user speaks first, turns alternate, and
-/// every result follows a call.
+/// A second try, for a template that has refused: the user speaks first, and turns alternate.
 pub(super) fn for_strict_template(messages: Vec<Message>) -> Vec<Message> {
-    let mut follows_call = false;
-    let messages = hand_to_user(messages, |message| {
-        let is_result = message.role == Role::Tool;
-        follows_call = !message.tool_calls.is_empty() || (is_result && follows_call);
-        is_result && !follows_call
-    });
     let mut strict: Vec<Message> = Vec::new();
     for mut message in place_system_messages(messages, SystemMessages::First) {
         if message.role == Role::Assistant && !has_content(&message) {
@@ -70,9 +69,6 @@ pub(super) fn for_strict_template(messages: Vec<Message>) -> Vec<Message> {
             _ => {}
         }
         strict.push(message);
-    }
-    if strict.iter().all(|message| message.role == Role::System) {
-        strict.push(Message::user(MISSING_TURN));
     }
     strict
 }
@@ -128,6 +124,15 @@ fn hand_to_user(messages: Vec<Message>, mut chosen: impl FnMut(&Message) -> bool
         last_was_chosen = is_chosen;
     }
     result
+}
+
+fn hand_stray_results_to_user(messages: Vec<Message>) -> Vec<Message> {
+    let mut follows_call = false;
+    hand_to_user(messages, |message| {
+        let is_result = message.role == Role::Tool;
+        follows_call = !message.tool_calls.is_empty() || (is_result && follows_call);
+        is_result && !follows_call
+    })
 }
 
 /// A late system message stays where it is, as the user's: moving it to the top would change the

@@ -7,7 +7,7 @@ use super::escape::Escaper;
 use super::jinja::{Inputs, Jinja};
 use super::source::Source;
 use super::{Prompt, checks, reshape, values};
-use crate::reply::Start;
+use crate::reply::{Plan, Start};
 use crate::syntax::CallSyntax;
 use crate::tokenizer::GUARD;
 use crate::{
@@ -103,12 +103,16 @@ impl Variant {
         let images =
             parts.filter_map(|part| if let Part::Image(file) = part { Some(file) } else { None });
         let (syntax, thinking) = (self.abilities.tools.syntax, self.abilities.thinking);
+        let mut plan = Plan::chat(&self.tokenizer, syntax, thinking, start, tools, options);
+        // A model that never learnt tools, once made to call one, tends to repeat it without end.
+        let is_untrained = !self.abilities.tools.lists && self.abilities.tools.calls.is_none();
+        plan.single_call |= plan.must_call && is_untrained;
         Ok(Prompt {
             text: rendering.text.replace(GUARD, ""),
             tokens: encoded.tokens,
             snapshots,
             images: images.collect(),
-            plan: ReplyPlan::chat(&self.tokenizer, syntax, thinking, start, tools, options),
+            plan: ReplyPlan(plan.into()),
         })
     }
 

@@ -100,7 +100,11 @@ fn each_format_allows_its_texts_and_no_others() {
     let lark = "start: \"(\" start* \")\" | %json {\"type\": \"boolean\"}";
     let spaces = format!("{{{}}}", " ".repeat(30));
     let cases = [
-        (OutputFormat::JsonObject, vec!["{}", "{\n  \"a\": [1, {}]\n}"], vec!["[]", "{", &spaces]),
+        (
+            OutputFormat::JsonObject,
+            vec!["{}", "{\"a\": [1, {}],\"b\":2}"],
+            vec!["[]", "{", &spaces],
+        ),
         (OutputFormat::Regex(r" ?\d+/é".into()), vec!["12/é", " 1/é"], vec!["/é", "1/éé"]),
         (
             OutputFormat::Choice(vec!["a".into(), "a\"\n".into()]),
@@ -176,8 +180,7 @@ fn a_budget_forces_the_end_of_thinking() {
 
 #[test]
 fn random_replies_follow_their_schema() {
-    let mut schema = with_tools().tools[0].parameters.clone();
-    schema["additionalProperties"] = false.into();
+    let schema = with_tools().tools[0].parameters.clone();
     let mut options = formatted(OutputFormat::JsonSchema(schema));
     options.thinking_budget = Some(4);
     let model = Model::new(&thinker());
@@ -283,6 +286,20 @@ fn impossible_and_oversized_formats_are_refused_with_the_reason() {
     for (format, reason) in schemas.into_iter().chain(others) {
         let error = guide(&model, &model.plan(&formatted(format))).err().expect(reason).to_string();
         assert!(error.starts_with("response_format: ") && error.contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn objects_keep_to_their_listed_properties_unless_the_schema_needs_more() {
+    let with = |name: &str| json!({"properties": {name: {"type": "null"}}, "required": [name]});
+    let mut open = with("a");
+    open["additionalProperties"] = true.into();
+    let model = Model::new(TURNS);
+    let cases =
+        [(with("a"), false), (open, true), (json!({"allOf": [with("a"), with("b")]}), true)];
+    for (schema, allows_more) in cases {
+        let guided = Guided::new(&model, &formatted(OutputFormat::JsonSchema(schema)));
+        assert_eq!(guided.allows("{\"a\": null, \"b\": null}"), allows_more);
     }
 }
 

@@ -133,6 +133,13 @@ fn every_message_reaches_a_strict_template() {
 }
 
 #[test]
+fn a_lone_system_message_is_not_dropped() {
+    let template = "{% for m in messages[1:] %}{{ messages[0].content }}/{{ m.content }}{% endfor %}\
+        {% if messages[0].role == 'user' %}{{ messages[0].content }}{% endif %}";
+    assert_eq!(text(template, &[Message::system("S")], &ChatOptions::default()), "S/...");
+}
+
+#[test]
 fn a_template_that_knows_no_tools_gets_them_as_text() {
     let messages = [Message::user("Q"), calling(&["1"]), Message::tool_result("1", "R")];
     let text = text(STRICT, &messages, &with_tools());
