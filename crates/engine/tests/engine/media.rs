@@ -48,6 +48,17 @@ fn a_cached_picture_is_neither_encoded_nor_computed_again() {
 }
 
 #[test]
+fn a_picture_that_ends_the_last_message_is_saved_with_the_generation_prompt() {
+    for setup in Setup::each(&VISION) {
+        let (engine, mut prompt) = (setup.start(), album([1, 2], true));
+        (prompt.snapshot_points, prompt.positions) = (vec![111], None);
+        setup.check(&engine, &[prompt.clone()], 80);
+        prompt.tokens.extend(tokens(2, 30));
+        assert_eq!(setup.check(&engine, &[prompt], 1)[0].cached, Some(112));
+    }
+}
+
+#[test]
 fn passes_over_one_recording_encode_it_once() {
     for setup in Setup::each(&[SPEECH]) {
         let engine = setup.start();
