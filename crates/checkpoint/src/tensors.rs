@@ -94,7 +94,10 @@ pub(crate) fn open_all(folder: &Path, names: &[String]) -> Result<BTreeMap<Strin
 }
 
 pub(crate) fn damaged(path: &Path, detail: String) -> Error {
-    Error::file(path, format!("is cut short or corrupt ({detail}); delete it and get it again"))
+    Error::file(
+        path,
+        format!("is cut short or corrupt ({detail}); copy it again, or run `kiln pull`"),
+    )
 }
 
 /// The tensors of a safetensors file, which account for every byte after its header.

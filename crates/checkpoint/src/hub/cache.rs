@@ -86,16 +86,16 @@ impl Repository {
         let link = self.snapshot(commit).join(file);
         make_parent(&link)?;
         let _lock = self.lock(blob)?;
-        if link.exists() {
+        let target = Path::new("../../blobs").join(blob);
+        // Without links, another process that got here first has moved the blob into place.
+        if link.read_link().is_ok_and(|known| known == target) || !self.blob(blob).exists() {
             return Ok(());
         }
-        if link.is_symlink() {
+        if link.symlink_metadata().is_ok() {
             fs::remove_file(&link).at(&link)?;
         }
         // Some file systems, such as exFAT on an external disk, have no links.
-        symlink(Path::new("../../blobs").join(blob), &link)
-            .or_else(|_| fs::rename(self.blob(blob), &link))
-            .at(&link)
+        symlink(target, &link).or_else(|_| fs::rename(self.blob(blob), &link)).at(&link)
     }
 
     pub fn set_revision(&self, revision: &str, commit: &str) -> Result<()> {

@@ -23,7 +23,7 @@ pub(super) fn fetch(
 ) -> Result<PathBuf> {
     let blob = repository.blob(&remote.blob);
     let _lock = repository.lock(&remote.blob)?;
-    if blob.metadata().is_ok_and(|metadata| metadata.len() == remote.size) {
+    if is_intact(&blob, remote)? {
         report(remote.size);
         return Ok(blob);
     }
@@ -115,6 +115,11 @@ impl<'a> Partial<'a> {
         }
         Ok(Ok(()))
     }
+}
+
+fn is_intact(blob: &Path, remote: &RemoteFile) -> Result<bool> {
+    let (Ok(file), mut hash) = (File::open(blob), Hash::new(remote)) else { return Ok(false) };
+    Ok(hash_file(&file, blob, &mut hash)? == remote.size && hash.matches(&remote.blob))
 }
 
 fn hash_file(mut file: &File, path: &Path, hash: &mut Hash) -> Result<u64> {

@@ -5,8 +5,9 @@ use super::client::{Client, Listing, RemoteFile};
 use super::name::ModelName;
 use super::{Hub, download};
 use crate::error::AtPath;
-use crate::{Config, Progress, Result, files};
+use crate::{Config, Progress, Result, files, tensors};
 use std::path::{Path, PathBuf};
+use std::slice;
 
 pub(super) struct Update<'a> {
     client: Client<'a>,
@@ -50,8 +51,11 @@ impl<'a> Update<'a> {
     /// Fetches the small files and those weights, and only then shows them in the snapshot.
     pub fn finish(self, weights: &[String], progress: &dyn Fn(Progress)) -> Result<PathBuf> {
         let (Self { client, repository, .. }, commit) = (&self, &self.listing.commit);
-        let wanted = files::COMPANIONS.into_iter().chain(weights.iter().map(String::as_str));
-        let missing = wanted.filter(|file| self.is_missing(file));
+        let companions = files::COMPANIONS.into_iter().filter(|file| self.is_missing(file));
+        // A weight file that was damaged on disk is fetched again.
+        let is_unreadable =
+            |file: &&String| tensors::open_all(&self.snapshot, slice::from_ref(file)).is_err();
+        let missing = companions.chain(weights.iter().filter(is_unreadable).map(String::as_str));
         let remotes =
             missing.map(|file| client.describe(commit, file)).collect::<Result<Vec<_>>>()?;
         let (mut before, total) = (0, remotes.iter().map(|remote| remote.size).sum());

@@ -115,6 +115,15 @@ fn a_snapshot_that_lacks_files_is_completed() {
 }
 
 #[test]
+fn pull_mends_a_file_that_was_damaged_on_disk() {
+    let setup = Setup::new();
+    fs::write(setup.resolve().unwrap().join(SHARDS[1]), [0; 3200]).unwrap();
+    setup.hub.pull(MODEL, &|_| {}).unwrap();
+    setup.assert_resolves_whole();
+    assert_eq!(SHARDS.map(|shard| setup.mock.transfers(shard).len()), [1, 2]);
+}
+
+#[test]
 fn a_tokenizer_comes_without_its_weights() {
     let mut setup = Setup::new();
     let folder = setup.hub.resolve_tokenizer(MODEL, &|_| {}).unwrap();
