@@ -9,7 +9,7 @@
 // Threads cannot reach into a tile, so rescaling the results is slow. Weights are therefore relative
 // to a reference score that is raised only when a score passes it by `HEADROOM`.
 //
-// With a `key` operand it first stores the step's own tokens, which saves a dispatch in decoding.
+// With a `key` operand it can first store the step's own tokens, which saves a dispatch in decoding.
 // Grid: queries and splits, cache heads, sequences.
 {% import "include/tiles.wgsl" as tiles %}
 {% import "include/heads.wgsl" as heads %}
@@ -104,21 +104,28 @@ fn is_whole() -> bool {
 
 {# Tokens outside the range are clamped into it, so that no stale page is ever read. #}
 {% macro locate(first) %}
-{% for turn in turns if turn == 0 or threads % block %}
+{% for turn in turns if not rolled_loops and (turn == 0 or threads % block) %}
     start{{ turn }} = cache_start(pages, cache_head, clamp({{ first }} + (thread + {{ turn * threads }}u) % BLOCK, range.x, range.y - 1u));
 {% endfor %}
 {% endmacro %}
 
 {% macro fetch(part, first_column, part_width) %}
 {% set groups = [chunk, part_width - first_column] | min // 32 %}
-{% for turn in turns if turn * threads < groups * block %}
+{% for turn in turns if not rolled_loops and turn * threads < groups * block %}
     next_{{ part }}{{ turn }} = load_stored_{{ part }}(start{{ turn if threads % block else 0 }}, {{ first_column // 32 }}u + min((thread + {{ turn * threads }}u) / BLOCK, {{ groups - 1 }}u));
 {% endfor %}
 {% endmacro %}
 
+{# With `rolled_loops` nothing was fetched ahead. #}
 {% macro stage(part, first_column, part_width) %}
 {% set groups = [chunk, part_width - first_column] | min // 32 %}
-{% for turn in turns if turn * threads < groups * block %}
+{% if rolled_loops %}
+    for (var index = thread; index < trips({{ groups }}u * BLOCK); index += THREADS) {
+        let start = cache_start(pages, cache_head, clamp(first + index % BLOCK, range.x, range.y - 1u));
+        stage_{{ part }}(load_stored_{{ part }}(start, {{ first_column // 32 }}u + index / BLOCK), index % BLOCK, index / BLOCK * 32u);
+    }
+{% endif %}
+{% for turn in turns if not rolled_loops and turn * threads < groups * block %}
     if {{ "true" if (turn + 1) * threads <= groups * block else "thread < %du" | format(groups * block - turn * threads) }} {
         stage_{{ part }}(next_{{ part }}{{ turn }}, (thread + {{ turn * threads }}u) % BLOCK, (thread + {{ turn * threads }}u) / BLOCK * 32u);
     }
@@ -159,7 +166,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% if key %}
     // Workgroups that need the same token write the same bytes.
     let last_team = THREADS / LANES - 1u;
-    for (var token = max(range.x, sequence.context) + last_team - team; token < range.y; token += THREADS / LANES) {
+    let stored_end = select(0u, range.y, args.stores != 0u);
+    for (var token = max(range.x, sequence.context) + last_team - team; token < stored_end; token += THREADS / LANES) {
         store_head(sequence, sequence.first_row + token - sequence.context, cache_head, lane);
     }
 {% else %}

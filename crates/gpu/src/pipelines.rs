@@ -7,6 +7,7 @@ use crate::registry::Optional;
 use crate::shader::{Access, Templates, Variant};
 use kiln_program::LoadProgress;
 use std::collections::{BTreeSet, HashMap};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 const MOST_THREADS: usize = 16;
@@ -80,7 +81,10 @@ impl Pipelines {
         let missing: Vec<_> = variants.iter().filter(|variant| !known(variant)).collect();
         let (done, total) = (Mutex::new(0), missing.len());
         let compile = |(): &mut (), &variant: &&Variant| {
-            let pipeline = self.compile(variant).map_err(|cause| {
+            // A fault in the shader compiler is one more reason to take a plainer kernel.
+            let compiled = catch_unwind(AssertUnwindSafe(|| self.compile(variant)))
+                .unwrap_or_else(|_| Err("the compiler panicked".into()));
+            let pipeline = compiled.map_err(|cause| {
                 Fault::of(std::iter::once(variant), format!("does not compile: {cause}"))
             })?;
             tracing::debug!("compiled the GPU kernel {}: {}", variant.kernel, variant.summary());
@@ -98,7 +102,8 @@ impl Pipelines {
     fn compile(&self, variant: &Variant) -> Result<Pipeline, String> {
         let device = &self.context.device;
         let label = Some(variant.kernel);
-        let source = wgpu::ShaderSource::Wgsl(self.templates.render(variant)?.into());
+        let wgsl = self.templates.render(variant)?;
+        let source = wgpu::ShaderSource::Wgsl(wgsl.as_str().into());
         let checks = wgpu::ShaderRuntimeChecks::all(self.shaders == Shaders::Checked);
         let module = self.context.attempt(|| {
             // SAFETY: every loop is bounded by a size, and every index comes from a size of the
@@ -109,7 +114,9 @@ impl Pipelines {
                     checks,
                 )
             }
-        })?;
+        });
+        // wgpu's own message leaves out what is wrong.
+        let module = module.map_err(|cause| crate::metal::parse(&wgsl).err().unwrap_or(cause))?;
         let pipeline = self.context.attempt(|| {
             let layout = bind_group_layout(device, variant);
             let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {

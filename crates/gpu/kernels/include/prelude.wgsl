@@ -38,7 +38,7 @@ fn {{ name }}_at(index: u32) -> f32 {
 // The bound of a short loop. With `rolled_loops` it is hidden from the compiler, which then cannot
 // unroll the loop: a software adapter takes milliseconds to compile each load or store.
 fn trips(count: u32) -> u32 {
-    return count{{ " + (args.rows >> 31u)" if lanes == 8 else "" }};
+    return count{{ " + (args.rows >> 31u)" if rolled_loops else "" }};
 }
 
 fn pack_pair(pair: vec2<f32>) -> u32 {

@@ -3,11 +3,11 @@
    They are cooperative matrices, or else 8x8 tiles in plain WGSL, of which each thread holds part of
    a column. The plain ones are the fallback, and stand in for Metal's on other hardware.
 
-   Arrays of vectors move 16 bytes at a time, but Metal loads tiles only from arrays of scalars. #}
+   Arrays of vectors move more at a time, but Metal loads tiles only from arrays of scalars. #}
 {# A hot loop over tiles: unrolled here, because naga gives compilers no hint to. The body is
    also told its index, unless loops are rolled. #}
 {% macro repeat(name, end, stride) %}
-{% if lanes == 8 %}
+{% if rolled_loops %}
 for (var {{ name }} = 0u; {{ name }} < trips({{ end }}u); {{ name }} += {{ stride }}u) {
 {{ caller(none) }}
 }
@@ -48,13 +48,15 @@ fn multiply_add(left: Left, right: Right, sums: Sums) -> Sums {
 
 {# A workgroup array of f16 operands. The padding spreads its rows over the memory banks. #}
 {% macro operands(name, rows, columns) %}
-{% set stride = columns // 8 + 1 if vector_tiles else columns + 8 %}
-{% set at = name ~ "[row * " ~ stride ~ "u + column" ~ (" / 8u]" if vector_tiles else "]") %}
-var<workgroup> {{ name }}: array<{{ "vec4<u32>" if vector_tiles else "f16" }}, {{ rows * stride }}>;
+{% set stride = columns // 4 + 2 if vector_tiles else columns + 8 %}
+{% set at = name ~ "[row * " ~ stride ~ "u + column" ~ (" / 4u]" if vector_tiles else "]") %}
+var<workgroup> {{ name }}: array<{{ "vec4<f16>" if vector_tiles else "f16" }}, {{ rows * stride }}>;
 
 fn {{ name }}_set_octet(row: u32, column: u32, octet: vec4<u32>) {
     {% if vector_tiles %}
-    {{ at }} = octet;
+    let first = (row * {{ stride // 2 }}u + column / 8u) * 2u;
+    {{ name }}[first] = bitcast<vec4<f16>>(octet.xy);
+    {{ name }}[first + 1u] = bitcast<vec4<f16>>(octet.zw);
     {% else %}
     {% call(_) repeat("index", 8, 1) %}
     {{ name }}[row * {{ stride }}u + column + index] = bitcast<vec2<f16>>(octet[index / 2u])[index % 2u];
@@ -76,18 +78,12 @@ fn {{ name }}_right_transposed(row: u32, column: u32, lane: u32) -> Right {
 }
 {% else %}
 fn {{ name }}_number(row: u32, column: u32) -> f32 {
-    {% if vector_tiles %}
-    let pair = vec2<f32>(bitcast<vec2<f16>>({{ at }}[column / 2u % 4u]));
-    return select(pair.x, pair.y, column % 2u == 1u);
-    {% else %}
-    return f32({{ at }});
-    {% endif %}
+    return f32({{ at }}{{ "[column % 4u]" if vector_tiles else "" }});
 }
 
 fn {{ name }}_eight(row: u32, column: u32) -> Right {
     {% if vector_tiles %}
-    let octet = {{ at }};
-    return Right(vec4<f32>(bitcast<vec4<f16>>(octet.xy)), vec4<f32>(bitcast<vec4<f16>>(octet.zw)));
+    return Right(vec4<f32>({{ at }}), vec4<f32>({{ name }}[row * {{ stride }}u + column / 4u + 1u]));
     {% else %}
     return Right({% for index in range(8) %}{{ name }}_number(row, column + {{ index }}u), {% endfor %});
     {% endif %}

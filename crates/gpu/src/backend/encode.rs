@@ -18,8 +18,8 @@ impl Bound {
         let mut room = [0; MOST_ARGUMENTS];
         let arguments = &mut room[..self.dispatch.arguments.len()];
         arguments.copy_from_slice(&self.dispatch.arguments);
-        let own = [launch.rows, launch.table, launch.splits, launch.span].map(|count| count as u32);
-        arguments[..STEP_ARGUMENTS.len()].copy_from_slice(&own);
+        let own = [launch.rows, launch.table, launch.splits, launch.span, launch.stores.into()];
+        arguments[..STEP_ARGUMENTS.len()].copy_from_slice(&own.map(|count| count as u32));
         let [x, y, z] = launch.grid.map(|groups| groups as u32);
         pass.set_pipeline(&self.pipeline);
         pass.set_bind_group(0, &self.bind_group, &[]);

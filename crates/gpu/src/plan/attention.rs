@@ -121,6 +121,7 @@ impl Walk {
             table: class.table,
             splits,
             span,
+            stores: shape.plain_decode,
             bytes: tokens * self.layout.token_bytes(),
             flops: 2 * pairs * self.heads * (self.layout.width() + self.layout.value_width()),
         })
@@ -201,18 +202,11 @@ impl Planner<'_> {
             let walk = self.walk(op, span)?;
             let label = if span == Span::Short { "attention short" } else { "attention long" };
             let fused = store.filter(|_| span == Span::Short);
-            if let Some(store) = fused {
-                let call = self.attention_call(op, walk, Access::Write, output);
-                let call = self.with_store(call, store).relying_on(Some(Optional::FusedStore));
-                self.push(label, call, move |shape| {
-                    walk.launch(shape).filter(|_| shape.plain_decode)
-                });
-            }
-            let (call, has_fused) =
-                (self.attention_call(op, walk, Access::Read, output), fused.is_some());
-            self.push(label, call, move |shape| {
-                walk.launch(shape).filter(|_| !(has_fused && shape.plain_decode))
+            let access = if fused.is_some() { Access::Write } else { Access::Read };
+            let call = self.attention_call(op, walk, access, output).with(fused, |call, store| {
+                self.with_store(call, store).relying_on(Some(Optional::FusedStore))
             });
+            self.push(label, call, move |shape| walk.launch(shape));
             self.merge_attention(op, walk, output);
         }
         Ok(())
@@ -262,6 +256,7 @@ impl Planner<'_> {
         let AttentionKernel { tuning, tiles, chunk } = walk.kernel;
         let threads = tuning.query_teams * tuning.column_teams * registry.lanes;
         let held = tiles.cooperative.is_some()
+            && !registry.tuning.rolled_loops
             && walk.span == Span::Long
             && walk.layout.width() <= registry.tuning.held_query_width;
         let call = Call::new("attention", threads, registry)

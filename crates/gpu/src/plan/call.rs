@@ -35,7 +35,7 @@ pub struct View {
 }
 
 /// Every kernel's first arguments, which [`super::Launch`] fills in for each step.
-pub const STEP_ARGUMENTS: [&str; 4] = ["rows", "table", "splits", "span"];
+pub const STEP_ARGUMENTS: [&str; 5] = ["rows", "table", "splits", "span", "stores"];
 
 #[derive(Clone, Debug)]
 pub struct Call {
@@ -55,6 +55,7 @@ impl Call {
             .number("threads", threads)
             .number("lanes", registry.lanes)
             .flag("whole_subgroups", registry.whole_subgroups)
+            .flag("rolled_loops", registry.tuning.rolled_loops)
             .relying_on(Some(Optional::UnzeroedMemory).filter(|&o| registry.allows(o)))
     }
 

@@ -35,6 +35,8 @@ pub struct Launch {
     pub table: usize,
     pub splits: usize,
     pub span: usize,
+    /// Whether attention also writes the cache.
+    pub stores: bool,
     pub bytes: usize,
     pub flops: usize,
 }

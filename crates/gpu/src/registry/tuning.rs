@@ -47,6 +47,8 @@ pub struct Tuning {
     pub wide_threads: usize,
     /// Whether tiles are loaded from arrays of vectors, which Metal cannot do.
     pub vector_tiles: bool,
+    /// Whether to keep code short instead of fast.
+    pub rolled_loops: bool,
     /// By rising `tokens`, from 1. The last serves up to its own count, and then the matmuls do.
     pub matvec: Vec<Matvec>,
     /// The most workgroup memory for a matvec's input.
@@ -88,6 +90,7 @@ impl Tuning {
             threads: 256,
             wide_threads: 512,
             vector_tiles: false,
+            rolled_loops: false,
             matvec: [[1, 2, 128, 16384], [2, 2, 128, 16384], [4, 2, 128, 16384], [6, 2, 128, 8192]]
                 .map(matvec)
                 .into(),
@@ -113,6 +116,7 @@ impl Tuning {
             threads: 256,
             wide_threads: 1024,
             vector_tiles: true,
+            rolled_loops: false,
             matvec: [
                 [1, 2, 256, 65536],
                 [2, 2, 256, 65536],
@@ -143,13 +147,13 @@ impl Tuning {
             name: "software".into(),
             threads: 32,
             wide_threads: 64,
+            rolled_loops: true,
             matvec: [[1, 2, 32, 64], [4, 2, 32, 64]].map(matvec).into(),
             matvec_bytes: 2400,
             matmul: vec![matmul([32, 32, 32], [2, 2], 4)],
             expert_matmul: matmul([16, 32, 32], [1, 4], 1),
-            short_attention: attention([8, 32], [1, 4], [256, 8]),
-            long_attention: attention([16, 32], [1, 4], [512, 8]),
-            held_query_width: 0,
+            short_attention: attention([8, 64], [1, 8], [256, 8]),
+            long_attention: attention([16, 64], [1, 8], [512, 8]),
             ..Self::apple()
         }
     }

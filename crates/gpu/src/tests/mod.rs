@@ -9,12 +9,14 @@ use crate::{Adapters, GpuDevice, GpuOptions, SelfTest, Shaders};
 use kiln_program::Error;
 use std::io::Write;
 
-/// With bounds checks, and with no fallback that could hide a fault.
+/// With bounds checks, and with no fallback that could hide a fault. `KILN_TUNING` may hold a
+/// tuning table to try.
 fn options() -> GpuOptions {
     GpuOptions {
         adapters: Adapters::AlsoSoftware,
         shaders: Shaders::Checked,
         self_test: SelfTest::Skip,
+        tuning: std::env::var("KILN_TUNING").ok(),
         ..GpuOptions::default()
     }
 }
