@@ -44,13 +44,16 @@ pub fn get(run: &[u8], bits: usize, count: usize, index: usize, place: usize) ->
     })
 }
 
-/// Replaces the code at byte `place` of vector `index`.
-#[inline]
-pub fn set(run: &mut [u8], bits: usize, count: usize, index: usize, place: usize, code: u8) {
-    for field in fields(bits, count, index) {
-        let (byte, mask) = (&mut run[field.vector * VECTOR + place], field.mask as u8);
-        let plane = (u32::from(code) >> field.significance) as u8 & mask;
-        *byte = *byte & !(mask << field.shift) | plane << field.shift;
+/// Replaces the codes from byte `place` of vector `index` on.
+#[inline(always)]
+pub fn set(run: &mut [u8], bits: usize, count: usize, index: usize, place: usize, codes: &[u8]) {
+    for field in fields(bits, count, index).iter().filter(|field| field.mask != 0) {
+        let (bytes, mask) =
+            (&mut run[field.vector * VECTOR + place..][..codes.len()], field.mask as u8);
+        for (byte, code) in bytes.iter_mut().zip(codes) {
+            *byte =
+                *byte & !(mask << field.shift) | (code >> field.significance & mask) << field.shift;
+        }
     }
 }
 

@@ -5,190 +5,79 @@
 //! step is decoded once for all of them. Every output adds its steps in order.
 
 use super::Sums;
-use crate::simd::{E4M3_SHORTFALL, LANES, Simd};
+use super::steps::{Bf16, Decoder, E4m3, F16, F32, Levels, PANEL};
+use crate::simd::Simd;
 use kiln_program::FloatType;
+use std::array::from_fn;
 
-/// Outputs in a panel.
-pub const PANEL: usize = 2 * LANES;
-
-/// Steps that share their scales, in the encodings that have a scale for each output.
-pub const SCALED_STEPS: usize = 32;
+/// Numbers that share a scale.
+pub const GROUP: usize = 32;
 
 /// Two vectors of sums for each row, and two of weights, leave one register for the input.
 const MOST_ROWS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
-    /// In the order of [`place_in_step`].
     Float(FloatType),
-    /// E4M3 numbers, with an E8M0 scale for each output and [`SCALED_STEPS`].
     Mxfp8,
-    /// Signed bytes, with an f16 scale for each output and [`SCALED_STEPS`].
-    KeyLevels,
-    /// Signed bytes, with an f32 scale for each step.
-    ValueLevels,
+    /// Signed bytes with f16 scales.
+    Levels,
 }
 
-/// Where in a step an output's number lies. Two bf16 share a word, and a shift and a mask part them.
-pub fn place_in_step(float: FloatType, output: usize) -> usize {
-    if float == FloatType::Bf16 { output % LANES * 2 + output / LANES } else { output }
-}
-
+/// Some numbers in one encoding.
 #[derive(Clone, Copy, Default)]
-pub struct Panel<'a> {
+pub struct Piece<'a> {
     pub codes: &'a [u8],
+    /// Sixteen for each group.
     pub scales: &'a [u8],
-    /// Memory that will be needed soon. It is prefetched evenly while this panel is multiplied.
+    /// Memory that will be needed soon. It is prefetched evenly while this piece is multiplied.
     pub upcoming: &'a [u8],
+}
+
+#[derive(Clone, Copy)]
+pub enum Arrangement {
+    /// Each piece is a panel of so many steps. A group is consecutive steps of one output.
+    Panels { steps: usize },
+    /// Each piece has the next sixteen steps of so many panels, one panel after another. A group
+    /// is consecutive outputs of one step. With `resume`, the sums go on from what they hold.
+    Pages { panels: usize, resume: bool },
 }
 
 pub struct Product<'a> {
     pub encoding: Encoding,
-    /// Their outputs lie side by side in the sums.
-    pub panels: &'a [Panel<'a>],
-    pub steps: usize,
+    pub arrangement: Arrangement,
+    pub pieces: &'a [Piece<'a>],
     pub inputs: &'a [f32],
     /// Where each input row starts.
     pub starts: &'a [usize],
-    /// Whether to go on from the sums, instead of from zero.
-    pub accumulate: bool,
-}
-
-/// Turns the steps of one encoding into floats.
-pub(super) trait Decoder {
-    const STEP_BYTES: usize;
-    /// Steps for which [`Decoder::scales`] holds.
-    const RUN: usize = usize::MAX;
-
-    #[inline(always)]
-    fn scales<S: Simd>(simd: S, _scales: &[u8], _run: usize) -> [S::Floats; 2] {
-        [simd.splat(1.0); 2]
-    }
-
-    /// The scale of one step, in the encodings that have one.
-    #[inline(always)]
-    fn step_scale(_scales: &[u8], _step: usize) -> Option<f32> {
-        None
-    }
-
-    fn decode<S: Simd>(simd: S, step: &[u8], scales: [S::Floats; 2]) -> [S::Floats; 2];
-}
-
-pub(super) struct F32;
-pub(super) struct F16;
-pub(super) struct Bf16;
-struct Mxfp8;
-pub(super) struct KeyLevels;
-struct ValueLevels;
-
-impl Decoder for F32 {
-    const STEP_BYTES: usize = 4 * PANEL;
-
-    #[inline(always)]
-    fn decode<S: Simd>(simd: S, step: &[u8], _: [S::Floats; 2]) -> [S::Floats; 2] {
-        let halves = step.as_chunks().0;
-        [simd.as_floats(simd.load_bits(&halves[0])), simd.as_floats(simd.load_bits(&halves[1]))]
-    }
-}
-
-impl Decoder for F16 {
-    const STEP_BYTES: usize = 2 * PANEL;
-
-    #[inline(always)]
-    fn decode<S: Simd>(simd: S, step: &[u8], _: [S::Floats; 2]) -> [S::Floats; 2] {
-        let halves = step.as_chunks().0;
-        [simd.load_f16(&halves[0]), simd.load_f16(&halves[1])]
-    }
-}
-
-impl Decoder for Bf16 {
-    const STEP_BYTES: usize = 2 * PANEL;
-
-    #[inline(always)]
-    fn decode<S: Simd>(simd: S, step: &[u8], _: [S::Floats; 2]) -> [S::Floats; 2] {
-        let pairs = simd.load_bits(&step.as_chunks().0[0]);
-        let high = simd.and(pairs, simd.splat_word(0xffff_0000));
-        [simd.as_floats(simd.shift_left(pairs, 16)), simd.as_floats(high)]
-    }
-}
-
-impl Decoder for Mxfp8 {
-    const STEP_BYTES: usize = PANEL;
-    const RUN: usize = SCALED_STEPS;
-
-    #[inline(always)]
-    fn scales<S: Simd>(simd: S, scales: &[u8], run: usize) -> [S::Floats; 2] {
-        let (halves, factor) = (&scales.as_chunks().0[2 * run..], simd.splat(E4M3_SHORTFALL));
-        [simd.mul(e8m0(simd, &halves[0]), factor), simd.mul(e8m0(simd, &halves[1]), factor)]
-    }
-
-    #[inline(always)]
-    fn decode<S: Simd>(simd: S, step: &[u8], [low, high]: [S::Floats; 2]) -> [S::Floats; 2] {
-        let halves = step.as_chunks().0;
-        [simd.mul(simd.load_e4m3(&halves[0]), low), simd.mul(simd.load_e4m3(&halves[1]), high)]
-    }
-}
-
-impl Decoder for KeyLevels {
-    const STEP_BYTES: usize = PANEL;
-    const RUN: usize = SCALED_STEPS;
-
-    #[inline(always)]
-    fn scales<S: Simd>(simd: S, scales: &[u8], run: usize) -> [S::Floats; 2] {
-        load_step::<S, F16>(simd, &scales[run * F16::STEP_BYTES..])
-    }
-
-    #[inline(always)]
-    fn decode<S: Simd>(simd: S, step: &[u8], scales: [S::Floats; 2]) -> [S::Floats; 2] {
-        let halves = step.as_chunks().0;
-        let (low, high) = (simd.widen(&halves[0]), simd.widen(&halves[1]));
-        [simd.mul(simd.convert(low), scales[0]), simd.mul(simd.convert(high), scales[1])]
-    }
-}
-
-impl Decoder for ValueLevels {
-    const STEP_BYTES: usize = PANEL;
-
-    #[inline(always)]
-    fn step_scale(scales: &[u8], step: usize) -> Option<f32> {
-        Some(f32::from_le_bytes(scales.as_chunks().0[step]))
-    }
-
-    #[inline(always)]
-    fn decode<S: Simd>(simd: S, step: &[u8], scales: [S::Floats; 2]) -> [S::Floats; 2] {
-        KeyLevels::decode(simd, step, scales)
-    }
-}
-
-/// Decodes one step of plain floats.
-#[inline(always)]
-pub(super) fn load_step<S: Simd, D: Decoder>(simd: S, step: &[u8]) -> [S::Floats; 2] {
-    D::decode(simd, &step[..D::STEP_BYTES], [simd.splat(1.0); 2])
-}
-
-/// Powers of two. The smallest, which is not a normal f32, reads as zero.
-#[inline(always)]
-pub(super) fn e8m0<S: Simd>(simd: S, codes: &[u8; LANES]) -> S::Floats {
-    let exponents = simd.shift_left(simd.widen(codes), 23);
-    simd.as_floats(simd.and(exponents, simd.splat_word(0x7f80_0000)))
 }
 
 /// `sums[row][output] = Σ inputs[row][step] * panels[step][output]`.
 #[inline(always)]
 pub fn multiply_floats<S: Simd>(simd: S, product: &Product, sums: Sums) {
-    match product.encoding {
-        Encoding::Float(FloatType::F32) => split_rows::<S, F32>(simd, product, sums),
-        Encoding::Float(FloatType::F16) => split_rows::<S, F16>(simd, product, sums),
-        Encoding::Float(FloatType::Bf16) => split_rows::<S, Bf16>(simd, product, sums),
-        Encoding::Mxfp8 => split_rows::<S, Mxfp8>(simd, product, sums),
-        Encoding::KeyLevels => split_rows::<S, KeyLevels>(simd, product, sums),
-        Encoding::ValueLevels => split_rows::<S, ValueLevels>(simd, product, sums),
+    use {Encoding::Float, FloatType as Type};
+    match (product.encoding, matches!(product.arrangement, Arrangement::Pages { .. })) {
+        (Float(Type::F32), false) => split_rows::<S, F32, false>(simd, product, sums),
+        (Float(Type::F32), true) => split_rows::<S, F32, true>(simd, product, sums),
+        (Float(Type::F16), false) => split_rows::<S, F16, false>(simd, product, sums),
+        (Float(Type::F16), true) => split_rows::<S, F16, true>(simd, product, sums),
+        (Encoding::Levels, false) => split_rows::<S, Levels, false>(simd, product, sums),
+        (Encoding::Levels, true) => split_rows::<S, Levels, true>(simd, product, sums),
+        (Float(Type::Bf16), false) => split_rows::<S, Bf16, false>(simd, product, sums),
+        (Encoding::Mxfp8, false) => split_rows::<S, E4m3, false>(simd, product, sums),
+        (encoding, true) => unreachable!("no page holds {encoding:?}"),
     }
 }
 
-/// One pass over the panels, for as many rows as fit in registers.
+/// One pass over the pieces, for as many rows as fit in registers.
+#[derive(Clone, Copy)]
 struct Sweep<'a> {
-    product: &'a Product<'a>,
+    pieces: &'a [Piece<'a>],
+    panels: usize,
+    resume: bool,
+    /// The steps of a panel in one piece.
+    steps: usize,
+    inputs: &'a [f32],
     starts: &'a [usize],
     /// The sweeps take turns to prefetch. This one starts here, and moves so far with each step.
     prefetch_from: usize,
@@ -196,28 +85,31 @@ struct Sweep<'a> {
 }
 
 #[inline(always)]
-fn split_rows<S: Simd, D: Decoder>(simd: S, product: &Product, sums: Sums) {
-    let rows = product.starts.len();
-    let sweeps = if S::BLOCKS_REGISTERS { rows.div_ceil(MOST_ROWS) } else { rows };
-    let prefetch_stride = product.panels[0].upcoming.len().div_ceil(sweeps * product.steps);
+fn split_rows<S: Simd, D: Decoder, const PAGED: bool>(simd: S, product: &Product, sums: Sums) {
+    let Product { pieces, inputs, starts, .. } = *product;
+    let (panels, steps, resume) = match product.arrangement {
+        Arrangement::Panels { steps } => (pieces.len(), steps, false),
+        Arrangement::Pages { panels, resume } => (panels, PANEL, resume),
+    };
+    let sweeps = if S::BLOCKS_REGISTERS { starts.len().div_ceil(MOST_ROWS) } else { starts.len() };
+    let piece_steps = if PAGED { panels * steps } else { steps };
+    let prefetch_stride = pieces[0].upcoming.len().div_ceil(sweeps * piece_steps);
     let mut first = 0;
     for index in 0..sweeps {
-        let count = (rows - first).div_ceil(sweeps - index);
-        let sweep = &Sweep {
-            product,
-            starts: &product.starts[first..first + count],
-            prefetch_from: index * product.steps * prefetch_stride,
-            prefetch_stride,
-        };
+        let count = (starts.len() - first).div_ceil(sweeps - index);
+        let (starts, prefetch_from) =
+            (&starts[first..][..count], index * piece_steps * prefetch_stride);
+        let sweep =
+            Sweep { pieces, panels, resume, steps, inputs, starts, prefetch_from, prefetch_stride };
         let sums = Sums { numbers: &mut sums.numbers[first * sums.stride..], stride: sums.stride };
         match count {
-            _ if !S::BLOCKS_REGISTERS => vectorised!(simd, sweep.run::<S, D, 1>(simd, sums)),
-            1 => vectorised!(simd, sweep.run::<S, D, 1>(simd, sums)),
-            2 => vectorised!(simd, sweep.run::<S, D, 2>(simd, sums)),
-            3 => vectorised!(simd, sweep.run::<S, D, 3>(simd, sums)),
-            4 => vectorised!(simd, sweep.run::<S, D, 4>(simd, sums)),
-            5 => vectorised!(simd, sweep.run::<S, D, 5>(simd, sums)),
-            _ => vectorised!(simd, sweep.run::<S, D, MOST_ROWS>(simd, sums)),
+            _ if !S::BLOCKS_REGISTERS => sweep.run::<S, D, PAGED, 1>(simd, sums),
+            1 => sweep.run::<S, D, PAGED, 1>(simd, sums),
+            2 => sweep.run::<S, D, PAGED, 2>(simd, sums),
+            3 => sweep.run::<S, D, PAGED, 3>(simd, sums),
+            4 => sweep.run::<S, D, PAGED, 4>(simd, sums),
+            5 => sweep.run::<S, D, PAGED, 5>(simd, sums),
+            _ => sweep.run::<S, D, PAGED, MOST_ROWS>(simd, sums),
         }
         first += count;
     }
@@ -226,76 +118,168 @@ fn split_rows<S: Simd, D: Decoder>(simd: S, product: &Product, sums: Sums) {
 impl Sweep<'_> {
     /// Few rows take two panels at once, to have enough sums that do not wait for each other.
     #[inline(always)]
-    fn run<S: Simd, D: Decoder, const ROWS: usize>(&self, simd: S, mut sums: Sums) {
-        let Product { panels, inputs, steps, .. } = *self.product;
-        let mut rows = [inputs; ROWS];
-        for (row, &start) in rows.iter_mut().zip(self.starts) {
-            *row = &inputs[start..][..steps];
-        }
-        let mut done = 0;
-        if const { S::BLOCKS_REGISTERS && 2 * ROWS <= MOST_ROWS } {
-            for pair in panels.as_chunks::<2>().0 {
-                self.block::<S, D, ROWS, 2>(simd, rows, pair, &mut sums, done);
-                done += 2;
+    fn run<S: Simd, D: Decoder, const PAGED: bool, const ROWS: usize>(
+        self,
+        simd: S,
+        mut sums: Sums,
+    ) {
+        vectorised!(simd, {
+            let rows: [&[f32]; ROWS] = from_fn(|row| &self.inputs[self.starts[row]..]);
+            let mut first = 0;
+            while const { S::BLOCKS_REGISTERS && ROWS <= 2 } && first + 2 <= self.panels {
+                self.block::<S, D, PAGED, ROWS, 2>(simd, rows, first, &mut sums);
+                first += 2;
             }
-        }
-        for (index, panel) in panels.iter().enumerate().skip(done) {
-            self.block::<S, D, ROWS, 1>(simd, rows, std::array::from_ref(panel), &mut sums, index);
-        }
+            for panel in first..self.panels {
+                self.block::<S, D, PAGED, ROWS, 1>(simd, rows, panel, &mut sums);
+            }
+        })
     }
 
     #[inline(always)]
-    fn block<S: Simd, D: Decoder, const ROWS: usize, const PANELS: usize>(
+    fn block<S: Simd, D: Decoder, const PAGED: bool, const ROWS: usize, const PANELS: usize>(
         &self,
         simd: S,
         rows: [&[f32]; ROWS],
-        panels: &[Panel; PANELS],
+        first: usize,
         sums: &mut Sums,
-        first_panel: usize,
     ) {
-        let steps = self.product.steps;
-        assert!(panels.iter().all(|panel| panel.codes.len() >= steps * D::STEP_BYTES));
-        let (stride, numbers) = (sums.stride, &mut sums.numbers[first_panel * PANEL..]);
-        let mut totals = [[[simd.splat(0.0); 2]; PANELS]; ROWS];
-        if self.product.accumulate {
-            for (row, totals) in totals.iter_mut().enumerate() {
-                let stored = numbers[row * stride..][..PANELS * PANEL].as_chunks().0;
-                for (total, stored) in totals.as_flattened_mut().iter_mut().zip(stored) {
-                    *total = simd.load(stored);
-                }
-            }
+        let sums = &mut Sums { numbers: &mut sums.numbers[first * PANEL..], stride: sums.stride };
+        if PAGED {
+            self.through_pages::<S, D, ROWS, PANELS>(simd, rows, first, sums);
+        } else {
+            self.through_panels::<S, D, ROWS, PANELS>(simd, rows, first, sums);
         }
-        let mut ahead = self.prefetch_from;
-        for run in 0..steps.div_ceil(D::RUN) {
-            let mut scales = [[simd.splat(1.0); 2]; PANELS];
-            for (scales, panel) in scales.iter_mut().zip(panels) {
-                *scales = D::scales(simd, panel.scales, run);
-            }
-            for step in run * D::RUN..steps.min((run + 1).saturating_mul(D::RUN)) {
-                for (index, panel) in panels.iter().enumerate() {
-                    simd.prefetch(panel.upcoming.as_ptr().wrapping_add(ahead));
-                    let bytes = step * D::STEP_BYTES..(step + 1) * D::STEP_BYTES;
-                    // SAFETY: the panel was checked above to hold `steps` steps.
-                    let codes = unsafe { panel.codes.get_unchecked(bytes) };
-                    let scales = match D::step_scale(panel.scales, step) {
-                        Some(scale) => [simd.splat(scale); 2],
-                        None => scales[index],
-                    };
-                    let [low, high] = D::decode(simd, codes, scales);
-                    for (totals, row) in totals.iter_mut().zip(&rows) {
-                        // SAFETY: `run` cut each row to `steps` numbers.
-                        let input = simd.splat(unsafe { *row.get_unchecked(step) });
-                        totals[index][0] = simd.mul_add(low, input, totals[index][0]);
-                        totals[index][1] = simd.mul_add(high, input, totals[index][1]);
+    }
+
+    /// Scales apply to the sums of each group, which keeps them out of the inner loop.
+    #[inline(always)]
+    fn through_panels<S: Simd, D: Decoder, const ROWS: usize, const PANELS: usize>(
+        &self,
+        simd: S,
+        rows: [&[f32]; ROWS],
+        first: usize,
+        sums: &mut Sums,
+    ) {
+        let pieces: [&Piece; PANELS] = from_fn(|panel| &self.pieces[first + panel]);
+        let scaled = D::scales(simd, pieces[0].scales, 0).is_some();
+        let (groups, length) = if scaled { (self.steps / GROUP, GROUP) } else { (1, self.steps) };
+        for group in 0..groups {
+            let mut totals = Totals::<S, ROWS, PANELS>::zero(simd);
+            let ahead = self.prefetch_from + group * length * self.prefetch_stride;
+            totals.add_steps::<D>(
+                from_fn(|row| &rows[row][group * length..][..length]),
+                from_fn(|panel| &pieces[panel].codes[group * length * D::STEP_BYTES..]),
+                from_fn(|panel| pieces[panel].upcoming.as_ptr().wrapping_add(ahead)),
+                self.prefetch_stride,
+            );
+            for (panel, piece) in pieces.iter().enumerate() {
+                let scales = D::scales(simd, piece.scales, group);
+                for (row, totals) in totals.vectors.iter().enumerate() {
+                    for (half, stored) in sums.panel(row, panel).iter_mut().enumerate() {
+                        let total = match scales {
+                            None => totals[panel][half],
+                            Some(scales) if group == 0 => {
+                                simd.mul(totals[panel][half], scales[half])
+                            }
+                            Some(scales) => {
+                                simd.mul_add(totals[panel][half], scales[half], simd.load(stored))
+                            }
+                        };
+                        simd.store(stored, total);
                     }
                 }
-                ahead += self.prefetch_stride;
             }
         }
-        for (row, totals) in totals.iter().enumerate() {
-            let stored = numbers[row * stride..][..PANELS * PANEL].as_chunks_mut().0;
-            for (&total, stored) in totals.as_flattened().iter().zip(stored) {
-                simd.store(stored, total);
+    }
+
+    /// Scales apply to the inputs, of which there are far fewer than numbers in a page.
+    #[inline(always)]
+    fn through_pages<S: Simd, D: Decoder, const ROWS: usize, const PANELS: usize>(
+        &self,
+        simd: S,
+        rows: [&[f32]; ROWS],
+        first: usize,
+        sums: &mut Sums,
+    ) {
+        let mut totals = Totals::<S, ROWS, PANELS>::zero(simd);
+        for (row, totals) in totals.vectors.iter_mut().enumerate().filter(|_| self.resume) {
+            for (panel, totals) in totals.iter_mut().enumerate() {
+                let [low, high] = sums.panel(row, panel);
+                *totals = [simd.load(low), simd.load(high)];
+            }
+        }
+        let ahead = |panel| self.prefetch_from + (first + panel) * PANEL * self.prefetch_stride;
+        let mut scaled = [[0.0; PANEL]; ROWS];
+        for (page, piece) in self.pieces.iter().enumerate() {
+            let mut inputs: [&[f32]; ROWS] = from_fn(|row| &rows[row][page * PANEL..][..PANEL]);
+            if let Some(scales) = D::scales(simd, piece.scales, first * PANEL / GROUP) {
+                for (scaled, inputs) in scaled.iter_mut().zip(inputs) {
+                    for (half, scaled) in scaled.as_chunks_mut().0.iter_mut().enumerate() {
+                        simd.store(
+                            scaled,
+                            simd.mul(simd.load(&inputs.as_chunks().0[half]), scales[half]),
+                        );
+                    }
+                }
+                // A broadcast from memory is free, and one from a register is not.
+                let scaled = std::hint::black_box(&scaled);
+                inputs = from_fn(|row| &scaled[row][..]);
+            }
+            totals.add_steps::<D>(
+                inputs,
+                from_fn(|panel| &piece.codes[(first + panel) * PANEL * D::STEP_BYTES..]),
+                from_fn(|panel| piece.upcoming.as_ptr().wrapping_add(ahead(panel))),
+                self.prefetch_stride,
+            );
+        }
+        for (row, totals) in totals.vectors.iter().enumerate() {
+            for (panel, totals) in totals.iter().enumerate() {
+                let [low, high] = sums.panel(row, panel);
+                simd.store(low, totals[0]);
+                simd.store(high, totals[1]);
+            }
+        }
+    }
+}
+
+/// Sums that stay in registers.
+struct Totals<S: Simd, const ROWS: usize, const PANELS: usize> {
+    simd: S,
+    vectors: [[[S::Floats; 2]; PANELS]; ROWS],
+}
+
+impl<S: Simd, const ROWS: usize, const PANELS: usize> Totals<S, ROWS, PANELS> {
+    #[inline(always)]
+    fn zero(simd: S) -> Self {
+        Self { simd, vectors: [[[simd.splat(0.0); 2]; PANELS]; ROWS] }
+    }
+
+    /// Adds a step for each number of the rows, and prefetches `stride` bytes with each.
+    #[inline(always)]
+    fn add_steps<D: Decoder>(
+        &mut self,
+        rows: [&[f32]; ROWS],
+        panels: [&[u8]; PANELS],
+        mut upcoming: [*const u8; PANELS],
+        stride: usize,
+    ) {
+        let (simd, steps) = (self.simd, rows[0].len());
+        assert!(rows.iter().all(|row| row.len() == steps));
+        assert!(panels.iter().all(|codes| codes.len() >= steps * D::STEP_BYTES));
+        for step in 0..steps {
+            for (panel, codes) in panels.iter().enumerate() {
+                simd.prefetch(upcoming[panel]);
+                upcoming[panel] = upcoming[panel].wrapping_add(stride);
+                let bytes = step * D::STEP_BYTES..(step + 1) * D::STEP_BYTES;
+                // SAFETY: the panels were checked above to hold that many steps.
+                let [low, high] = D::decode(simd, unsafe { codes.get_unchecked(bytes) });
+                for (totals, row) in self.vectors.iter_mut().zip(&rows) {
+                    // SAFETY: and the rows to hold that many numbers.
+                    let input = simd.splat(unsafe { *row.get_unchecked(step) });
+                    totals[panel][0] = simd.mul_add(low, input, totals[panel][0]);
+                    totals[panel][1] = simd.mul_add(high, input, totals[panel][1]);
+                }
             }
         }
     }

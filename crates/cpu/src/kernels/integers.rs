@@ -8,8 +8,8 @@
 //! The inputs lie as `[block][row]`, in the order that they are read.
 
 use super::Sums;
-use super::floats::{Bf16, F16, F32, e8m0, load_step};
 use super::math::{abs, round};
+use super::steps::{Bf16, Decoder, F16, F32, e8m0};
 use crate::planes::{self, VECTOR};
 use crate::simd::{E4M3_SHORTFALL, LANES, Quad, SIGNED, Simd};
 use bytemuck::{Pod, Zeroable};
@@ -133,11 +133,18 @@ fn multiply<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
     sums: Sums,
 ) {
     let rows = product.inputs.len() / input_bytes(product.format, product.columns);
-    if S::BLOCKS_REGISTERS && rows == 1 {
-        // The constant keeps the only sum in a register.
-        vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 1>(simd, product, 1, sums));
-    } else {
-        vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, MOST_ROWS>(simd, product, rows, sums));
+    // A constant count keeps the sums in registers.
+    match rows {
+        1 if S::BLOCKS_REGISTERS => {
+            vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 1>(simd, product, 1, sums))
+        }
+        2 if S::BLOCKS_REGISTERS => {
+            vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 2>(simd, product, 2, sums))
+        }
+        _ => vectorised!(
+            simd,
+            bands::<S, BITS, QUADS, LARGEST, MOST_ROWS>(simd, product, rows, sums)
+        ),
     }
 }
 
@@ -165,7 +172,12 @@ fn bands<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8, cons
                     simd.prefetch(weights.as_ptr().wrapping_add(ahead));
                 }
                 let levels = levels::<S, BITS, QUADS, LARGEST>(simd, &weights[..block_bytes]);
-                add_block::<S, QUADS, LARGEST>(simd, &levels, scales, &inputs[..rows], totals);
+                let mut left = (&inputs[..rows], &mut *totals);
+                if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
+                    left = add_block::<S, QUADS, LARGEST, 4>(simd, &levels, scales, left);
+                    left = add_block::<S, QUADS, LARGEST, 2>(simd, &levels, scales, left);
+                }
+                add_block::<S, QUADS, LARGEST, 1>(simd, &levels, scales, left);
                 (weights, inputs) = (&weights[block_bytes..], &inputs[rows..]);
             }
         }
@@ -194,9 +206,9 @@ fn group_scales<S: Simd, const LARGEST: u8>(
         return [scale, simd.mul(scale, simd.splat(-f32::from(E2M1_OFFSET)))];
     }
     let [scale, bias] = match format {
-        Format::Affine { scale_type: FloatType::Bf16, .. } => load_step::<S, Bf16>(simd, header),
-        Format::Affine { scale_type: FloatType::F16, .. } => load_step::<S, F16>(simd, header),
-        _ => load_step::<S, F32>(simd, header),
+        Format::Affine { scale_type: FloatType::Bf16, .. } => Bf16::decode(simd, header),
+        Format::Affine { scale_type: FloatType::F16, .. } => F16::decode(simd, header),
+        _ => F32::decode(simd, header),
     };
     match LARGEST {
         SIGNED => [scale, simd.mul_add(scale, simd.splat(128.0), bias)],
@@ -221,33 +233,24 @@ fn levels<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
     levels
 }
 
+/// Adds one block to the totals of `ROWS` rows at a time, and returns the rows that are left.
 #[inline(always)]
-fn add_block<S: Simd, const QUADS: usize, const LARGEST: u8>(
+fn add_block<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
     simd: S,
     levels: &[S::Bits; QUADS],
-    scales: [S::Floats; 2],
-    inputs: &[Block<QUADS>],
-    totals: &mut [S::Floats],
-) {
-    let ((pairs, odd), (total_pairs, odd_total)) = (inputs.as_chunks(), totals.as_chunks_mut());
-    for ([first, second], [first_total, second_total]) in pairs.iter().zip(total_pairs) {
-        let dots = simd.dot_pair::<QUADS, LARGEST>(levels, [&first.codes, &second.codes]);
-        add_dot(simd, dots[0], scales, first, first_total);
-        add_dot(simd, dots[1], scales, second, second_total);
-    }
-    if let ([input], [total]) = (odd, odd_total) {
-        add_dot(simd, simd.dot::<QUADS, LARGEST>(levels, &input.codes), scales, input, total);
-    }
-}
-
-#[inline(always)]
-fn add_dot<S: Simd, const QUADS: usize>(
-    simd: S,
-    dot: S::Bits,
     [scale, bias]: [S::Floats; 2],
-    input: &Block<QUADS>,
-    total: &mut S::Floats,
-) {
-    let weighted = simd.mul_add(simd.convert(dot), scale, simd.mul(bias, simd.splat(input.sum)));
-    *total = simd.mul_add(weighted, simd.splat(input.scale), *total);
+    (inputs, totals): (&'a [Block<QUADS>], &'a mut [S::Floats]),
+) -> (&'a [Block<QUADS>], &'a mut [S::Floats]) {
+    let (inputs, other_inputs) = inputs.as_chunks::<ROWS>();
+    let (totals, other_totals) = totals.as_chunks_mut::<ROWS>();
+    for (inputs, totals) in inputs.iter().zip(totals) {
+        let dots =
+            simd.dot::<QUADS, LARGEST, ROWS>(levels, std::array::from_fn(|row| &inputs[row].codes));
+        for ((total, input), dot) in totals.iter_mut().zip(inputs).zip(dots) {
+            let offset = simd.mul(bias, simd.splat(input.sum));
+            let weighted = simd.mul_add(simd.convert(dot), scale, offset);
+            *total = simd.mul_add(weighted, simd.splat(input.scale), *total);
+        }
+    }
+    (other_inputs, other_totals)
 }

@@ -21,11 +21,15 @@ mod pages;
 pub mod peak;
 mod rows;
 mod sampling;
+pub mod steps;
+mod turbo;
 
-use crate::simd::Simd;
+use crate::simd::{LANES, Simd};
 pub use delta::{DELTA_STRIP, DeltaToken};
+use half::f16;
 use kiln_program::op::NormKind;
 use kiln_program::pick::Sampling;
+use kiln_program::turbo::{Codec, GROUP};
 use kiln_program::{Activation, Format, TokenId};
 pub use pages::TILE;
 use std::ops::Range;
@@ -59,9 +63,11 @@ kernels! {
     rows::add_products(sums: &mut [f32], left: &[f32], right: &[f32]);
     rows::rotate(first: &mut [f32], second: &mut [f32], cosines: &[f32], sines: &[f32]);
     pages::narrow_to_f16(numbers: &[f32], halves: &mut [u8]);
-    pages::widen_f16(halves: &[u8], numbers: &mut [f32]);
     pages::unpack_levels(bits: u8, codes: &[u8], levels: &mut [u8]);
-    pages::transpose(encoding: floats::Encoding, keys: &floats::Panel, values: &mut [f32]);
+    pages::transpose(encoding: floats::Encoding, keys: &floats::Piece, values: &mut [f32]);
+    turbo::spread(codec: Codec, head: &mut [f32]);
+    turbo::unspread(codec: Codec, head: &mut [f32]);
+    turbo::encode(bits: u8, group: &[f32; GROUP]) -> (f16, [u8; GROUP]);
     delta::advance_delta(state: &mut [f32], token: &DeltaToken, output: &mut [f32]);
     sampling::most_likely(logits: &[f32]) -> TokenId;
     sampling::sample(sampling: &Sampling, logits: &mut [f32], scratch: &mut [f32]) -> TokenId;
@@ -73,4 +79,12 @@ kernels! {
 pub struct Sums<'a> {
     pub numbers: &'a mut [f32],
     pub stride: usize,
+}
+
+impl Sums<'_> {
+    #[inline(always)]
+    fn panel(&mut self, row: usize, panel: usize) -> &mut [[f32; LANES]; 2] {
+        let numbers = &mut self.numbers[row * self.stride + panel * steps::PANEL..][..steps::PANEL];
+        &mut numbers.as_chunks_mut().0.as_chunks_mut().0[0]
+    }
 }

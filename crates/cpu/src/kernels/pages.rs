@@ -1,7 +1,8 @@
 //! Conversions into and out of cache pages, whose layout [`crate::cache`] describes.
 
-use super::floats::{Decoder, Encoding, F16, KeyLevels, PANEL, Panel};
+use super::floats::{Encoding, GROUP, Piece};
 use super::math::clamp;
+use super::steps::{Decoder, F16, Levels, PANEL};
 use crate::planes::{self, VECTOR};
 use crate::simd::{LANES, Simd};
 use half::f16;
@@ -16,14 +17,6 @@ pub fn narrow_to_f16<S: Simd>(simd: S, numbers: &[f32], halves: &mut [u8]) {
     let largest = f16::MAX.to_f32_const();
     for (vector, halves) in numbers.as_chunks().0.iter().zip(halves.as_chunks_mut().0) {
         simd.store_f16(halves, clamp(simd, simd.load(vector), -largest, largest));
-    }
-}
-
-/// Converts whole vectors.
-#[inline(always)]
-pub fn widen_f16<S: Simd>(simd: S, halves: &[u8], numbers: &mut [f32]) {
-    for (halves, vector) in halves.as_chunks().0.iter().zip(numbers.as_chunks_mut().0) {
-        simd.store(vector, simd.load_f16(halves));
     }
 }
 
@@ -63,23 +56,26 @@ fn unpack_tiles<S: Simd, const BITS: usize>(simd: S, codes: &[u8], levels: &mut 
 
 /// Turns the first tiles of a page of keys into as many f32 tiles of values as `values` holds.
 #[inline(always)]
-pub fn transpose<S: Simd>(simd: S, encoding: Encoding, keys: &Panel, values: &mut [f32]) {
+pub fn transpose<S: Simd>(simd: S, encoding: Encoding, keys: &Piece, values: &mut [f32]) {
     match encoding {
-        Encoding::KeyLevels => transpose_tiles::<S, KeyLevels>(simd, keys, values),
+        Encoding::Levels => transpose_tiles::<S, Levels>(simd, keys, values),
         _ => transpose_tiles::<S, F16>(simd, keys, values),
     }
 }
 
 #[inline(always)]
-fn transpose_tiles<S: Simd, D: Decoder>(simd: S, keys: &Panel, values: &mut [f32]) {
+fn transpose_tiles<S: Simd, D: Decoder>(simd: S, keys: &Piece, values: &mut [f32]) {
     let runs = keys.codes.chunks_exact(LANES * D::STEP_BYTES).take(2 * values.len() / TILE);
     for (run, steps) in runs.enumerate() {
-        let scales = D::scales(simd, keys.scales, run * LANES / D::RUN);
+        let scales = D::scales(simd, keys.scales, run * LANES / GROUP);
         let tile = values[run / 2 * TILE..][..TILE].as_chunks_mut().0;
         for half in 0..2 {
             let mut square = [simd.splat(0.0); LANES];
             for (vector, step) in square.iter_mut().zip(steps.chunks_exact(D::STEP_BYTES)) {
-                *vector = D::decode(simd, step, scales)[half];
+                *vector = D::decode(simd, step)[half];
+                if let Some(scales) = scales {
+                    *vector = simd.mul(*vector, scales[half]);
+                }
             }
             // Three perfect shuffles transpose eight vectors of eight.
             let square = shuffle(simd, shuffle(simd, shuffle(simd, square)));

@@ -129,7 +129,7 @@ impl Preparation<'_> {
             angles.rotate(kernels, row, numbers);
         }
         if let Some(codec) = self.codec {
-            codec.rotate(padded);
+            kernels.spread(codec, padded);
         }
     }
 }

@@ -5,8 +5,9 @@
 //! strip of weights, with the bias, activation and residual.
 
 use super::{Pass, Rows, add};
-use crate::kernels::floats::{self, PANEL};
+use crate::kernels::floats::{self, Arrangement};
 use crate::kernels::integers::{self, MOST_ROWS};
+use crate::kernels::steps::PANEL;
 use crate::kernels::{Kernels, Sums};
 use crate::memory::{Divided, Region, carve};
 use crate::threads::Threads;
@@ -291,11 +292,10 @@ impl Projector {
             let pair = [first, last].map(|panel| weight.float_panel(panel, 2));
             let product = floats::Product {
                 encoding,
-                panels: &pair[..=last - first],
-                steps: columns,
+                arrangement: Arrangement::Panels { steps: columns },
+                pieces: &pair[..=last - first],
                 inputs,
                 starts: &self.sources[batch.inputs.clone()],
-                accumulate: false,
             };
             let numbers = &mut sums[(first - panels.start) * PANEL..];
             kernels.multiply_floats(&product, Sums { numbers, stride });

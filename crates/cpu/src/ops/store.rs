@@ -53,8 +53,7 @@ pub fn store(
         let page = sequence.pages[layout.shape.pool.index()][first_token / PAGE_TOKENS];
         for (sheet, input, preparation) in std::iter::once(&keys).chain(&values) {
             // SAFETY: one sequence of a step writes to a page, and one item to each of its heads.
-            let stored =
-                unsafe { bytes.part(layout.start(sheet, pages, page, head), sheet.bytes()) };
+            let stored = unsafe { bytes.part(layout.start(sheet, pages, page, head), sheet.bytes) };
             let padded = &mut scratch[..sheet.width];
             for (row, token) in run.rows.clone().zip(first_token % PAGE_TOKENS..) {
                 let head = input.head(row, head, layout.shape.key_width);

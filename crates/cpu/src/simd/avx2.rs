@@ -1,6 +1,7 @@
 //! x86 since 2013: AVX2, with FMA and F16C.
 
 use super::{E4M3_IN_F16, LANES, Quad, SIGNED, Simd};
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -15,17 +16,41 @@ impl Avx2 {
     }
 }
 
-#[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
+}
+
+/// Makes the compiler compute one of several rows' `sums` here. Left alone, it regroups integer
+/// sums into trees, for which there are too few registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned<const ROWS: usize>(mut sums: __m256i) -> __m256i {
+    if ROWS > 1 {
+        // SAFETY: there is no instruction.
+        unsafe { asm!("/* {0} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    }
+    sums
+}
+
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn e4m3_from_shifted(shorts: __m128i) -> __m256 {
+    _mm256_cvtph_ps(_mm_and_si128(shorts, _mm_set1_epi16(E4M3_IN_F16 as i16)))
+}
+
+/// A loop that the compiler would find too long to unroll.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal)*] below $end:ident $body:block) => {$(
+        if let Some($index) = (0..$end).nth($value) $body
+    )*};
 }
 
 impl Simd for Avx2 {
     type Floats = __m256;
     type Bits = __m256i;
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` exists only on a processor with these instructions.
         unsafe { with_avx2(kernel) }
@@ -48,6 +73,16 @@ impl Simd for Avx2 {
         }
         fn max(vector: __m256, bound: __m256) -> __m256 { _mm256_max_ps(vector, bound) }
         fn min(vector: __m256, bound: __m256) -> __m256 { _mm256_min_ps(vector, bound) }
+        fn exceeds(vector: __m256, bound: __m256) -> __m256 {
+            _mm256_and_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(vector, bound), _mm256_set1_ps(1.0))
+        }
+        fn exchange(vector: __m256, distance: usize) -> __m256 {
+            match distance {
+                1 => _mm256_permute_ps::<0b10_11_00_01>(vector),
+                2 => _mm256_permute_ps::<0b01_00_11_10>(vector),
+                _ => _mm256_permute2f128_ps::<1>(vector, vector),
+            }
+        }
         fn sum(vector: __m256) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -100,38 +135,51 @@ impl Simd for Avx2 {
             *bytes = bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
         }
         fn load_e4m3(bytes: &[u8; LANES]) -> __m256 {
-            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(bytes.as_ptr().cast())));
-            _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(E4M3_IN_F16 as i16)))
+            let shorts = _mm_cvtepi8_epi16(_mm_loadl_epi64(bytes.as_ptr().cast()));
+            e4m3_from_shifted(_mm_slli_epi16::<7>(shorts))
+        }
+        fn load_e4m3_pairs(bytes: &[u8; 2 * LANES]) -> [__m256; 2] {
+            // One multiplication picks a byte, extends its sign and shifts it.
+            let bytes = _mm_loadu_si128(bytes.as_ptr().cast());
+            let even = _mm_maddubs_epi16(_mm_set1_epi16(1 << 7), bytes);
+            let odd = _mm_maddubs_epi16(_mm_set1_epi16(1 << 15), bytes);
+            [e4m3_from_shifted(even), e4m3_from_shifted(odd)]
         }
     }
 
     /// Sums products in 16 bits for as long as they cannot overflow, which at 4 bits is throughout.
     #[inline(always)]
-    fn dot<const QUADS: usize, const LARGEST: u8>(
+    fn dot<const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
         self,
         weights: &[__m256i; QUADS],
-        input: &[Quad; QUADS],
-    ) -> __m256i {
+        inputs: [&[Quad; QUADS]; ROWS],
+    ) -> [__m256i; ROWS] {
         let run = const { 1 << (i16::MAX as usize / (2 * 127 * LARGEST as usize)).ilog2() };
         // SAFETY: `self` exists only on a processor with these instructions.
         unsafe {
-            let (mut total, mut shorts) = (_mm256_setzero_si256(), _mm256_setzero_si256());
-            for index in 0..QUADS {
-                let (weight, quad) = (weights[index], bytemuck::cast(input[index]));
-                let quad = _mm256_set1_epi32(quad);
-                let products = if LARGEST == SIGNED {
-                    _mm256_maddubs_epi16(_mm256_abs_epi8(weight), _mm256_sign_epi8(quad, weight))
-                } else {
-                    _mm256_maddubs_epi16(weight, quad)
-                };
-                shorts = _mm256_add_epi16(shorts, products);
-                if (index + 1) % run == 0 || index + 1 == QUADS {
-                    total =
-                        _mm256_add_epi32(total, _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
-                    shorts = _mm256_setzero_si256();
+            let (zero, ones) = (_mm256_setzero_si256(), _mm256_set1_epi16(1));
+            let (mut totals, mut shorts) = ([zero; ROWS], [zero; ROWS]);
+            // The rows take turns, so that neighbouring instructions do not wait for each other.
+            unrolled!(index in [0 1 2 3 4 5 6 7] below QUADS {
+                let weight = weights[index];
+                for row in 0..ROWS {
+                    let quad = _mm256_set1_epi32(bytemuck::cast(inputs[row][index]));
+                    let products = if LARGEST == SIGNED {
+                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), _mm256_sign_epi8(quad, weight))
+                    } else {
+                        _mm256_maddubs_epi16(weight, quad)
+                    };
+                    shorts[row] = _mm256_add_epi16(shorts[row], products);
+                    if (index + 1) % run == 0 || index + 1 == QUADS {
+                        let widened = _mm256_madd_epi16(shorts[row], ones);
+                        totals[row] = pinned::<ROWS>(_mm256_add_epi32(totals[row], widened));
+                        shorts[row] = zero;
+                    } else {
+                        shorts[row] = pinned::<ROWS>(shorts[row]);
+                    }
                 }
-            }
-            total
+            });
+            totals
         }
     }
 }

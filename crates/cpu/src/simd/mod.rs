@@ -61,6 +61,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Gives `bound` where `vector` is not a number, as does [`Simd::min`].
     fn max(self, vector: Self::Floats, bound: Self::Floats) -> Self::Floats;
     fn min(self, vector: Self::Floats, bound: Self::Floats) -> Self::Floats;
+    /// One where `vector` is above `bound`, and zero elsewhere.
+    fn exceeds(self, vector: Self::Floats, bound: Self::Floats) -> Self::Floats;
+    /// Each lane takes the number of lane `lane ^ distance`, for a distance of 1, 2 or 4.
+    fn exchange(self, vector: Self::Floats, distance: usize) -> Self::Floats;
     fn sum(self, vector: Self::Floats) -> f32;
     fn highest(self, vector: Self::Floats) -> f32;
     /// The sixteen numbers in turns, starting with `left`.
@@ -89,24 +93,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn store_f16(self, bytes: &mut [u8; 2 * LANES], vector: Self::Floats);
     /// E4M3 numbers divided by [`E4M3_SHORTFALL`]: what their bits mean as part of an f16.
     fn load_e4m3(self, bytes: &[u8; LANES]) -> Self::Floats;
+    /// The same for the even and the odd bytes, which is quicker on x86.
+    fn load_e4m3_pairs(self, bytes: &[u8; 2 * LANES]) -> [Self::Floats; 2];
 
-    /// For each lane, the exact dot product of its four bytes in each of `weights` with `input`.
-    /// No weight is above `LARGEST`, and no input is -128.
-    fn dot<const QUADS: usize, const LARGEST: u8>(
+    /// For each input and each lane, the exact dot product of the lane's four bytes in each of
+    /// `weights` with the input. No weight is above `LARGEST`, and no input is -128.
+    fn dot<const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
         self,
         weights: &[Self::Bits; QUADS],
-        input: &[Quad; QUADS],
-    ) -> Self::Bits;
-
-    /// [`Simd::dot`] for two inputs.
-    #[inline(always)]
-    fn dot_pair<const QUADS: usize, const LARGEST: u8>(
-        self,
-        weights: &[Self::Bits; QUADS],
-        [first, second]: [&[Quad; QUADS]; 2],
-    ) -> [Self::Bits; 2] {
-        [self.dot::<QUADS, LARGEST>(weights, first), self.dot::<QUADS, LARGEST>(weights, second)]
-    }
+        inputs: [&[Quad; QUADS]; ROWS],
+    ) -> [Self::Bits; ROWS];
 }
 
 /// Two to the difference between the exponent biases of f16 and E4M3.

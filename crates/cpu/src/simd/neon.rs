@@ -23,18 +23,11 @@ impl<const LEVEL: u8> Neon<LEVEL> {
     }
 }
 
-#[inline(never)]
-fn with_neon<R>(kernel: impl FnOnce() -> R) -> R {
-    kernel()
-}
-
-#[inline(never)]
 #[target_feature(enable = "dotprod")]
 fn with_dotprod<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-#[inline(never)]
 #[target_feature(enable = "dotprod,i8mm")]
 fn with_i8mm<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
@@ -89,6 +82,12 @@ fn widen_f16(halves: uint16x8_t) -> Floats {
     [low, high]
 }
 
+#[inline]
+#[target_feature(enable = "neon")]
+fn widen_e4m3(bytes: int8x8_t) -> Floats {
+    widen_f16(vandq_u16(vreinterpretq_u16_s16(vshll_n_s8::<7>(bytes)), vdupq_n_u16(E4M3_IN_F16)))
+}
+
 type Floats = [float32x4_t; 2];
 type Bits = [uint32x4_t; 2];
 
@@ -103,12 +102,12 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     type Floats = Floats;
     type Bits = Bits;
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` exists only on a processor with the instructions of its level.
         unsafe {
             match LEVEL {
-                PLAIN => with_neon(kernel),
+                PLAIN => kernel(),
                 DOTPROD => with_dotprod(kernel),
                 _ => with_i8mm(kernel),
             }
@@ -137,6 +136,18 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         }
         fn max(vector: Floats, bound: Floats) -> Floats { halves!(vmaxnmq_f32(vector, bound)) }
         fn min(vector: Floats, bound: Floats) -> Floats { halves!(vminnmq_f32(vector, bound)) }
+        fn exceeds(vector: Floats, bound: Floats) -> Floats {
+            let ones = [vdupq_n_u32(1f32.to_bits()); 2];
+            let kept = halves!(vandq_u32(halves!(vcgtq_f32(vector, bound)), ones));
+            halves!(vreinterpretq_f32_u32(kept))
+        }
+        fn exchange(vector: Floats, distance: usize) -> Floats {
+            match distance {
+                1 => halves!(vrev64q_f32(vector)),
+                2 => [vextq_f32::<2>(vector[0], vector[0]), vextq_f32::<2>(vector[1], vector[1])],
+                _ => [vector[1], vector[0]],
+            }
+        }
         fn sum(vector: Floats) -> f32 { vaddvq_f32(vaddq_f32(vector[0], vector[1])) }
         fn highest(vector: Floats) -> f32 { vmaxnmvq_f32(vmaxnmq_f32(vector[0], vector[1])) }
         fn interleave(left: Floats, right: Floats) -> [Floats; 2] {
@@ -196,19 +207,37 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
             );
             vst1q_u8(bytes.as_mut_ptr(), halves);
         }
-        fn load_e4m3(bytes: &[u8; LANES]) -> Floats {
-            let shifted = vreinterpretq_u16_s16(vshll_n_s8::<7>(vld1_s8(bytes.as_ptr().cast())));
-            widen_f16(vandq_u16(shifted, vdupq_n_u16(E4M3_IN_F16)))
+        fn load_e4m3(bytes: &[u8; LANES]) -> Floats { widen_e4m3(vld1_s8(bytes.as_ptr().cast())) }
+        fn load_e4m3_pairs(bytes: &[u8; 2 * LANES]) -> [Floats; 2] {
+            let int8x8x2_t(even, odd) = vld2_s8(bytes.as_ptr().cast());
+            [widen_e4m3(even), widen_e4m3(odd)]
         }
     }
 
     /// Unsigned weights are all below 128, so every format multiplies as signed bytes.
     #[inline(always)]
-    fn dot<const QUADS: usize, const LARGEST: u8>(
+    fn dot<const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
         self,
         weights: &[Bits; QUADS],
-        input: &[Quad; QUADS],
-    ) -> Bits {
+        inputs: [&[Quad; QUADS]; ROWS],
+    ) -> [Bits; ROWS] {
+        let mut dots = [self.splat_word(0); ROWS];
+        if LEVEL >= I8MM && ROWS.is_multiple_of(2) {
+            for (dots, &pair) in dots.as_chunks_mut().0.iter_mut().zip(inputs.as_chunks().0) {
+                *dots = self.dot_pair(weights, pair);
+            }
+        } else {
+            for (dot, input) in dots.iter_mut().zip(inputs) {
+                *dot = self.dot_one(weights, input);
+            }
+        }
+        dots
+    }
+}
+
+impl<const LEVEL: u8> Neon<LEVEL> {
+    #[inline(always)]
+    fn dot_one<const QUADS: usize>(self, weights: &[Bits; QUADS], input: &[Quad; QUADS]) -> Bits {
         // SAFETY: `self` exists only on a processor with the instructions of its level, and each
         // load reads one array of four quads.
         unsafe {
@@ -236,17 +265,14 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         }
     }
 
-    /// The weights are rearranged for `smmla` outside the caller's loop over inputs.
+    /// The compiler moves the rearranging of the weights out of the caller's loop over rows.
     #[inline(always)]
-    fn dot_pair<const QUADS: usize, const LARGEST: u8>(
+    fn dot_pair<const QUADS: usize>(
         self,
         weights: &[Bits; QUADS],
         inputs: [&[Quad; QUADS]; 2],
     ) -> [Bits; 2] {
-        if LEVEL < I8MM {
-            let first = self.dot::<QUADS, LARGEST>(weights, inputs[0]);
-            return [first, self.dot::<QUADS, LARGEST>(weights, inputs[1])];
-        }
+        assert!(LEVEL >= I8MM);
         // SAFETY: `self` exists only on a processor with i8mm, and each load reads two quads.
         unsafe {
             let (mut low, mut high) = ([vdupq_n_s32(0); 2], [vdupq_n_s32(0); 2]);

@@ -46,6 +46,7 @@ impl Simd for Portable {
         mul_add(left, right, addend): Floats = left * right + addend;
         max(number, bound): Floats = if number > bound { number } else { bound };
         min(number, bound): Floats = if number < bound { number } else { bound };
+        exceeds(number, bound): Floats = f32::from(number > bound);
         and(left, right): Bits = left & right;
         xor(left, right): Bits = left ^ right;
     }
@@ -60,6 +61,10 @@ impl Simd for Portable {
 
     fn store(self, numbers: &mut Floats, vector: Floats) {
         *numbers = vector;
+    }
+
+    fn exchange(self, vector: Floats, distance: usize) -> Floats {
+        from_fn(|lane| vector[lane ^ distance])
     }
 
     fn sum(self, vector: Floats) -> f32 {
@@ -133,14 +138,18 @@ impl Simd for Portable {
         self.load_f16(&cast(bytes.map(|byte| (byte as i8 as u16) << 7 & E4M3_IN_F16)))
     }
 
+    fn load_e4m3_pairs(self, bytes: &[u8; 2 * LANES]) -> [Floats; 2] {
+        [0, 1].map(|parity| self.load_e4m3(&from_fn(|lane| bytes[2 * lane + parity])))
+    }
+
     /// Unsigned weights are all below 128, so every format multiplies as signed bytes.
     #[inline(always)]
-    fn dot<const QUADS: usize, const LARGEST: u8>(
+    fn dot<const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
         self,
         weights: &[Bits; QUADS],
-        input: &[Quad; QUADS],
-    ) -> Bits {
-        signed_dot(weights, input)
+        inputs: [&[Quad; QUADS]; ROWS],
+    ) -> [Bits; ROWS] {
+        inputs.map(|input| signed_dot(weights, input))
     }
 }
 

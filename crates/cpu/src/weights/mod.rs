@@ -6,8 +6,9 @@
 
 mod pack;
 
-use crate::kernels::floats::{self, Encoding, PANEL, place_in_step};
+use crate::kernels::floats::{self, Encoding};
 use crate::kernels::integers;
+use crate::kernels::steps::{PANEL, place_in_pairs, place_in_step};
 use crate::memory::{Divided, Region};
 use crate::planes::{self, VECTOR};
 use crate::simd::LANES;
@@ -128,12 +129,12 @@ impl<'a> Packed<'a> {
     }
 
     /// A panel for the float kernel, which prefetches the one `ahead` of it.
-    pub fn float_panel(&self, index: usize, ahead: usize) -> floats::Panel<'a> {
+    pub fn float_panel(&self, index: usize, ahead: usize) -> floats::Piece<'a> {
         let code_bytes = PANEL * self.format.row_bytes(Plane::Codes, self.columns);
         let (codes, scales) = self.panels(index, 1).split_at(code_bytes);
         let start = (index + ahead) * self.panel_bytes;
         let upcoming = self.bytes.get(start..start + self.panel_bytes).unwrap_or(codes);
-        floats::Panel { codes, scales, upcoming }
+        floats::Piece { codes, scales, upcoming }
     }
 
     /// The weights of one row.
@@ -147,8 +148,9 @@ impl<'a> Packed<'a> {
             }
             Format::Mxfp8 => {
                 for (step, weight) in weights.iter_mut().enumerate() {
-                    let scale = panel.scales[step / floats::SCALED_STEPS * PANEL + output];
-                    *weight = e8m0(scale) * e4m3(panel.codes[step * PANEL + output]);
+                    let scale = panel.scales[step / floats::GROUP * PANEL + output];
+                    *weight =
+                        e8m0(scale) * e4m3(panel.codes[step * PANEL + place_in_pairs(output)]);
                 }
             }
             _ => self.decode_from_band(row, weights),

@@ -4,14 +4,14 @@
 //! Whole pages are multiplied, and a token that a query does not see gets a weight of exactly zero.
 //! Pages hold only finite numbers, so such a token changes no bit of the result.
 //!
-//! Codes of fewer than 8 bits are looked up into bytes a page at a time, which never leave the
+//! Codes of fewer than 8 bits are looked up into bytes a few pages at a time, which stay in the
 //! first-level cache.
 
 use crate::cache::{Layout, PagedCache, Sheet};
-use crate::kernels::floats::{Encoding, PANEL, Panel, Product};
-use crate::kernels::{Kernels, Sums, TILE};
+use crate::kernels::floats::{Arrangement, Encoding, Piece, Product};
+use crate::kernels::steps::PANEL;
+use crate::kernels::{Kernels, Sums};
 use crate::memory::{LINE_FLOATS, carve, carved};
-use kiln_program::turbo::GROUP;
 use kiln_program::{Activation, FloatType, PAGE_TOKENS, PageId};
 use std::array::from_fn;
 use std::ops::Range;
@@ -33,174 +33,172 @@ const SCORE_STARTS: [usize; TEAM] = {
     starts
 };
 
-/// How many sheets ahead of the one in use are prefetched.
-const LOOKAHEAD: usize = 2;
+/// The pages in one product. The same number of sheets are prefetched meanwhile.
+const AT_ONCE: usize = 4;
 
-/// The most tiles of values in one product.
-const TILES_AT_ONCE: usize = 8;
+/// The pages that a team reads.
+#[derive(Clone)]
+pub struct Track<'a> {
+    pub head: usize,
+    /// The sequence's page table.
+    pub table: &'a [PageId],
+    /// The entries that any query sees. The others may be stale.
+    pub entries: Range<usize>,
+}
+
+impl<'a> Track<'a> {
+    fn within(&self, block: usize) -> Self {
+        let start = self.entries.start.max(block * BLOCK_PAGES);
+        Self { entries: start..self.entries.end.min((block + 1) * BLOCK_PAGES), ..self.clone() }
+    }
+
+    /// Lists its sheets of one kind at the start of `list`, as far as they fit.
+    fn list(&self, cache: &'a PagedCache, sheet: &Sheet, list: &mut [&'a [u8]]) {
+        for (bytes, entry) in list.iter_mut().zip(self.entries.clone()) {
+            *bytes = cache.sheet(sheet, self.table[entry], self.head);
+        }
+    }
+}
 
 pub struct Reader<'a> {
     pub kernels: &'a dyn Kernels,
     pub cache: &'a PagedCache,
-    pub head: usize,
-    /// The sequence's page table.
-    pub pages: &'a [PageId],
-    /// What any query sees. Other entries of the table may be stale.
-    pub tokens: Range<usize>,
+    pub track: Track<'a>,
+    /// What this thread will probably read next.
+    pub next_track: Track<'a>,
     /// Prepared and scaled, each as wide as a sheet.
     pub queries: &'a [f32],
     pub count: usize,
     pub visible: [Range<usize>; TEAM],
     pub soft_cap: Option<f32>,
-    pub scratch: &'a mut [f32],
 }
 
-/// The scores, one page of unpacked numbers, and its scales.
-fn scratch_parts(layout: &Layout) -> [usize; 3] {
-    let page = PAGE_TOKENS * layout.keys.width;
-    [TEAM * SCORES_STRIDE, page, page / GROUP]
+/// The scores, and the unpacked numbers of one product.
+fn scratch_parts(layout: &Layout) -> [usize; 2] {
+    [TEAM * SCORES_STRIDE, AT_ONCE * PAGE_TOKENS * layout.keys.width]
 }
 
-impl<'a> Reader<'a> {
+impl Reader<'_> {
     pub fn scratch(layout: &Layout) -> usize {
         carved(&scratch_parts(layout))
     }
 
     /// Writes a partial for each query. One that sees nothing of the block has a sum of zero.
-    pub fn attend(&mut self, block: usize, partials: &mut [f32]) {
-        let (layout, scratch) = (&self.cache.layout, std::mem::take(&mut self.scratch));
-        let [scores, unpacked, scales] = carve(scratch, scratch_parts(layout));
-        let pages = self.pages_of(block);
+    pub fn attend(&self, block: usize, partials: &mut [f32], scratch: &mut [f32]) {
+        let (layout, track) = (&self.cache.layout, self.track.within(block));
+        let [scores, room] = carve(scratch, scratch_parts(layout));
+        let pages = track.entries.len();
 
-        // The sheets in the order of their use, and then the first ones of the next block.
-        let mut sheets: [&[u8]; 2 * BLOCK_PAGES + LOOKAHEAD] = [&[]; _];
-        let keys = pages.clone().map(|page| (&layout.keys, page));
-        let values =
-            layout.values.iter().flat_map(|sheet| pages.clone().map(move |page| (sheet, page)));
-        let next = self.pages_of(block + 1).map(|page| (&layout.keys, page));
-        for (bytes, (sheet, page)) in sheets.iter_mut().zip(keys.chain(values).chain(next)) {
-            *bytes = self.cache.sheet(sheet, self.pages[page], self.head);
+        // The sheets in the order of their use, and then the first ones after this block.
+        let mut sheets: [&[u8]; 2 * BLOCK_PAGES + AT_ONCE] = [&[]; _];
+        track.list(self.cache, &layout.keys, &mut sheets);
+        track.list(
+            self.cache,
+            layout.values.as_ref().unwrap_or(&layout.keys),
+            &mut sheets[pages..],
+        );
+        let next = Some(self.track.within(block + 1)).filter(|next| !next.entries.is_empty());
+        let after = &mut sheets[2 * pages..][..AT_ONCE];
+        after.fill(&self.cache.bytes[..layout.keys.bytes]);
+        next.as_ref().unwrap_or(&self.next_track).list(self.cache, &layout.keys, after);
+
+        for first in (0..pages).step_by(AT_ONCE) {
+            let scores = &mut scores[first * PAGE_TOKENS..];
+            self.score(&sheets[first..], AT_ONCE.min(pages - first), scores, room);
         }
+        self.weigh(
+            track.entries.start * PAGE_TOKENS..track.entries.end * PAGE_TOKENS,
+            scores,
+            partials,
+        );
+        for first in (0..pages).step_by(AT_ONCE) {
+            let (sheets, count) = (&sheets[pages + first..], AT_ONCE.min(pages - first));
+            let (encoding, pieces) = self.open_values(sheets, count, room);
+            let product = Product {
+                encoding,
+                arrangement: Arrangement::Pages {
+                    panels: layout.value_width() / PANEL,
+                    resume: first > 0,
+                },
+                pieces: &pieces[..count],
+                inputs: &scores[first * PAGE_TOKENS..],
+                starts: &SCORE_STARTS[..self.count],
+            };
+            self.kernels.multiply_floats(
+                &product,
+                Sums { numbers: partials, stride: super::partial_width(layout) },
+            );
+        }
+    }
 
-        self.score(&sheets, pages.len(), scores, bytemuck::cast_slice_mut(unpacked));
+    fn score(&self, sheets: &[&[u8]], count: usize, scores: &mut [f32], room: &mut [f32]) {
+        let keys = &self.cache.layout.keys;
+        let (encoding, pieces) = self.open(keys, sheets, count, room);
+        let product = Product {
+            encoding,
+            arrangement: Arrangement::Panels { steps: keys.width },
+            pieces: &pieces[..count],
+            inputs: self.queries,
+            starts: &from_fn::<_, TEAM, _>(|query| query * keys.width)[..self.count],
+        };
+        self.kernels.multiply_floats(&product, Sums { numbers: scores, stride: SCORES_STRIDE });
+    }
+
+    /// Turns the scores of some tokens into weights, and notes their peak and sum in the partials.
+    fn weigh(&self, tokens: Range<usize>, scores: &mut [f32], partials: &mut [f32]) {
+        let layout = &self.cache.layout;
         let (width, stride) = (layout.value_width(), super::partial_width(layout));
-        let (first, end) = (pages.start * PAGE_TOKENS, pages.end * PAGE_TOKENS);
         let rows = scores.chunks_mut(SCORES_STRIDE).zip(partials.chunks_mut(stride));
+        let place = |token: usize| token.clamp(tokens.start, tokens.end) - tokens.start;
         for ((scores, partial), visible) in rows.zip(&self.visible[..self.count]) {
-            let scores = &mut scores[..end - first];
+            let scores = &mut scores[..tokens.len()];
             if let Some(cap) = self.soft_cap {
                 self.kernels.activate(Activation::SoftCap(cap), scores);
             }
-            let [start, end] =
-                [visible.start, visible.end].map(|token| token.clamp(first, end) - first);
-            (partial[width], partial[width + 1]) = self.kernels.exponentiate(scores, start..end);
-        }
-
-        for page in 0..pages.len() {
-            let index = if layout.values.is_some() { pages.len() + page } else { page };
-            let (encoding, values) = self.values(sheets[index], unpacked, scales);
-            let upcoming = if layout.values.is_some() { sheets[index + LOOKAHEAD] } else { &[] };
-            let weights = &scores[page * PAGE_TOKENS..];
-            self.add_values(encoding, Panel { upcoming, ..values }, weights, page > 0, partials);
-        }
-        self.scratch = scratch;
-    }
-
-    /// The entries of the page table that a block needs.
-    fn pages_of(&self, block: usize) -> Range<usize> {
-        let start = (self.tokens.start / PAGE_TOKENS).max(block * BLOCK_PAGES);
-        start..self.tokens.end.div_ceil(PAGE_TOKENS).min((block + 1) * BLOCK_PAGES)
-    }
-
-    /// A sheet's numbers as f16 or as signed bytes, for which `room` may be needed, and its scales.
-    fn open<'b>(&self, sheet: &Sheet, bytes: &'b [u8], room: &'b mut [u8]) -> Panel<'b> {
-        let (mut codes, scales) = bytes.split_at(sheet.code_bytes());
-        if let Some(bits @ ..8) = sheet.bits {
-            self.kernels.unpack_levels(bits, codes, room);
-            codes = &room[..PAGE_TOKENS * sheet.width];
-        }
-        Panel { codes, scales, upcoming: &[] }
-    }
-
-    fn key_encoding(&self) -> Encoding {
-        self.cache.layout.codec.map_or(Encoding::Float(FloatType::F16), |_| Encoding::KeyLevels)
-    }
-
-    fn score(&self, sheets: &[&[u8]], pages: usize, scores: &mut [f32], room: &mut [u8]) {
-        let keys = &self.cache.layout.keys;
-        let starts: [usize; TEAM] = from_fn(|query| query * keys.width);
-        for first in (0..pages).step_by(2) {
-            let (mut pair, count) = ([Panel::default(); 2], 2.min(pages - first));
-            let rooms = room.chunks_mut(PAGE_TOKENS * keys.width);
-            for ((panel, room), page) in pair.iter_mut().zip(rooms).zip(first..pages) {
-                let upcoming = sheets[page + LOOKAHEAD];
-                *panel = Panel { upcoming, ..self.open(keys, sheets[page], room) };
-            }
-            let product = Product {
-                encoding: self.key_encoding(),
-                panels: &pair[..count],
-                steps: keys.width,
-                inputs: self.queries,
-                starts: &starts[..self.count],
-                accumulate: false,
-            };
-            let numbers = &mut scores[first * PAGE_TOKENS..];
-            self.kernels.multiply_floats(&product, Sums { numbers, stride: SCORES_STRIDE });
+            let visible = place(visible.start)..place(visible.end);
+            (partial[width], partial[width + 1]) = self.kernels.exponentiate(scores, visible);
         }
     }
 
-    /// All tiles of a page's values, from a sheet of them or from one of keys that they are part of.
-    fn values<'b>(
+    /// The first `count` sheets as f16 or as signed bytes, for which `room` may be needed.
+    fn open<'b>(
         &self,
-        bytes: &'b [u8],
+        sheet: &Sheet,
+        sheets: &[&'b [u8]],
+        count: usize,
+        mut room: &'b mut [f32],
+    ) -> (Encoding, [Piece<'b>; AT_ONCE]) {
+        let mut pieces = [Piece::default(); AT_ONCE];
+        for (index, piece) in pieces[..count].iter_mut().enumerate() {
+            let (mut codes, scales) = sheets[index].split_at(sheet.code_bytes);
+            if let Some(bits @ ..8) = sheet.bits {
+                let levels;
+                (levels, room) = room.split_at_mut(PAGE_TOKENS * sheet.width / size_of::<f32>());
+                self.kernels.unpack_levels(bits, codes, bytemuck::cast_slice_mut(levels));
+                codes = bytemuck::cast_slice(levels);
+            }
+            *piece = Piece { codes, scales, upcoming: sheets[index + AT_ONCE] };
+        }
+        (sheet.bits.map_or(Encoding::Float(FloatType::F16), |_| Encoding::Levels), pieces)
+    }
+
+    /// As [`Reader::open`]. Values that are part of the keys are turned into `room`.
+    fn open_values<'b>(
+        &self,
+        sheets: &[&'b [u8]],
+        count: usize,
         room: &'b mut [f32],
-        scales: &'b mut [f32],
-    ) -> (Encoding, Panel<'b>) {
+    ) -> (Encoding, [Piece<'b>; AT_ONCE]) {
         let layout = &self.cache.layout;
-        let Some(sheet) = &layout.values else {
-            let tiles = &mut room[..PAGE_TOKENS * layout.value_width()];
-            let keys = self.open(&layout.keys, bytes, &mut []);
-            self.kernels.transpose(self.key_encoding(), &keys, tiles);
-            let panel = Panel { codes: bytemuck::cast_slice(tiles), ..Panel::default() };
-            return (Encoding::Float(FloatType::F32), panel);
-        };
-        let panel = self.open(sheet, bytes, bytemuck::cast_slice_mut(room));
-        if sheet.bits.is_none() {
-            return (Encoding::Float(FloatType::F16), panel);
+        if let Some(values) = &layout.values {
+            return self.open(values, sheets, count, room);
         }
-        self.kernels.widen_f16(panel.scales, scales);
-        (Encoding::ValueLevels, Panel { scales: bytemuck::cast_slice(scales), ..panel })
-    }
-
-    fn add_values(
-        &self,
-        encoding: Encoding,
-        page: Panel,
-        weights: &[f32],
-        accumulate: bool,
-        partials: &mut [f32],
-    ) {
-        let layout = &self.cache.layout;
-        let tiles = PAGE_TOKENS * layout.value_width() / TILE;
-        let (tile_bytes, upcoming_bytes) = (page.codes.len() / tiles, page.upcoming.len() / tiles);
-        let group_bytes = if page.scales.is_empty() { 0 } else { PAGE_TOKENS * size_of::<f32>() };
-        for first in (0..tiles).step_by(TILES_AT_ONCE) {
-            let mut panels = [Panel::default(); TILES_AT_ONCE];
-            for (panel, tile) in panels.iter_mut().zip(first..tiles) {
-                panel.codes = &page.codes[tile * tile_bytes..];
-                panel.scales = &page.scales[tile * PANEL / GROUP * group_bytes..];
-                panel.upcoming = &page.upcoming[tile * upcoming_bytes..][..upcoming_bytes];
-            }
-            let product = Product {
-                encoding,
-                panels: &panels[..TILES_AT_ONCE.min(tiles - first)],
-                steps: PAGE_TOKENS,
-                inputs: weights,
-                starts: &SCORE_STARTS[..self.count],
-                accumulate,
-            };
-            let (numbers, stride) = (&mut partials[first * PANEL..], super::partial_width(layout));
-            self.kernels.multiply_floats(&product, Sums { numbers, stride });
+        let (encoding, mut pieces) = self.open(&layout.keys, sheets, count, &mut []);
+        let rooms = room.chunks_mut(PAGE_TOKENS * layout.value_width());
+        for (piece, tiles) in pieces[..count].iter_mut().zip(rooms) {
+            self.kernels.transpose(encoding, piece, tiles);
+            piece.codes = bytemuck::cast_slice(tiles);
         }
+        (Encoding::Float(FloatType::F32), pieces)
     }
 }

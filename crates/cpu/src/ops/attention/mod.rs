@@ -14,9 +14,9 @@ use super::{Pass, scale};
 use crate::cache::{Layout, PagedCache};
 use crate::memory::{Divided, LINE_FLOATS, Region, carve, carved};
 use crate::threads::Threads;
-use block::{BLOCK_TOKENS, Reader, TEAM};
+use block::{BLOCK_TOKENS, Reader, TEAM, Track};
 use kiln_program::op::Attention;
-use kiln_program::{Activation, MAX_TENTATIVE, Pool, Result, Sequence};
+use kiln_program::{Activation, MAX_TENTATIVE, PAGE_TOKENS, Pool, Result, Sequence};
 use std::ops::Range;
 
 /// With fewer teams than this for each thread, teams are shared out by blocks.
@@ -127,13 +127,13 @@ impl Attender {
             let shares = (SHARES_FOR_EACH_THREAD * count).div_ceil(teams).min(longest);
             return self.share_out(&task, shares, threads, &out);
         }
-        threads.run(teams, &|team, scratch| {
-            let team = &self.teams[team];
+        threads.run(teams, &|index, scratch| {
+            let (team, next) = (&self.teams[index], &self.teams[(index + 1).min(teams - 1)]);
             let [queries, totals, partials, rest] = carve(scratch, scratch_parts(layout));
-            let mut reader = task.reader(team, queries, rest);
+            let reader = task.reader(team, next, queries);
             task.start(team, totals);
             for block in team.blocks() {
-                reader.attend(block, partials);
+                reader.attend(block, partials, rest);
                 task.fold(team, totals, partials);
             }
             task.finish(team, totals, partials, &out);
@@ -170,11 +170,11 @@ impl Attender {
             let (team, share) = (&self.teams[item / shares], item % shares);
             let (blocks, size) = (team.blocks(), size(team));
             let [queries, _, _, rest] = carve(scratch, scratch_parts(layout));
-            let mut reader = task.reader(team, queries, rest);
+            let reader = task.reader(team, team, queries);
             for index in share * blocks.len() / shares..(share + 1) * blocks.len() / shares {
                 // SAFETY: each block of a team has its own partials, and belongs to one share.
                 let partials = unsafe { stored.part(team.partials + index * size, size) };
-                reader.attend(blocks.start + index, partials);
+                reader.attend(blocks.start + index, partials, rest);
             }
         });
         threads.run(self.teams.len(), &|team, scratch| {
@@ -202,12 +202,16 @@ impl Task<'_> {
         team.queries.clone().map(move |query| (query / group, first_head + query % group))
     }
 
-    fn reader<'a>(
-        &'a self,
-        team: &Team,
-        queries: &'a mut [f32],
-        scratch: &'a mut [f32],
-    ) -> Reader<'a> {
+    fn track(&self, team: &Team) -> Track<'_> {
+        let tables = &self.pass.step.sequences[team.sequence].pages;
+        Track {
+            head: team.cache_head,
+            table: &tables[self.cache.layout.shape.pool.index()],
+            entries: team.tokens.start / PAGE_TOKENS..team.tokens.end.div_ceil(PAGE_TOKENS),
+        }
+    }
+
+    fn reader<'a>(&'a self, team: &Team, next: &Team, queries: &'a mut [f32]) -> Reader<'a> {
         let (Self { pass, op, cache, .. }, shape) = (self, &self.cache.layout.shape);
         let (input, sequence) = (pass.rows(op.query), &pass.step.sequences[team.sequence]);
         for ((row, head), query) in
@@ -228,14 +232,12 @@ impl Task<'_> {
         Reader {
             kernels: pass.kernels,
             cache,
-            head: team.cache_head,
-            pages: &sequence.pages[shape.pool.index()],
-            tokens: team.tokens.clone(),
+            track: self.track(team),
+            next_track: self.track(next),
             queries,
             count: team.queries.len(),
             visible,
             soft_cap: op.soft_cap,
-            scratch,
         }
     }
 
@@ -271,7 +273,7 @@ impl Task<'_> {
             let (values, softmax) = total.split_at_mut(layout.value_width());
             scale(values, softmax[1].recip());
             if let Some(codec) = layout.codec {
-                codec.unrotate(values);
+                self.pass.kernels.unspread(codec, values);
             }
             let mut result = &values[..width];
             if let Some(gate) = gate {
