@@ -17,6 +17,7 @@ import jsonschema
 import pytest
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_driver import Inspector, byte_tokenizer, write_model
 
@@ -199,10 +200,18 @@ def test_prompt_is_whole_and_equals_that_of_transformers(kiln, model, case):
     is_dumped = "'text'" in expected or '"text": "One' in expected
     wraps_results = "<tool_response>" in prompt["text"] and "<tool_response>" not in expected
     if all(word in expected for word in words) and not is_dumped and not wraps_results:
-        assert prompt["text"] in [
-            reference(tokenizer, with_empty_content(messages, empty), **request)
-            for empty in ("", None)
-        ]
+        with_string = reference(tokenizer, with_empty_content(messages, ""), **request)
+        if prompt["text"] != with_string:
+            # `apply_chat_template` would delete null content before the template saw it.
+            [with_null], _ = render_jinja_template(
+                [with_empty_content(messages, None)],
+                tools=request.get("tools"),
+                chat_template=tokenizer.chat_template,
+                add_generation_prompt=True,
+                **tokenizer.special_tokens_map,
+            )
+            assert any("tool_calls" in each for each in messages)
+            assert prompt["text"] == with_null
 
 
 def test_control_tokens_in_messages_stay_text(kiln, model):
