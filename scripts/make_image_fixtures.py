@@ -14,27 +14,24 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from tiny.vision_references import noisy_picture, opened, saved
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 from transformers.image_transforms import convert_to_rgb
 
+from tiny.pictures import exif, noisy_picture, saved
+from tiny.vision_references import opened
+
 FIXTURE = Path(__file__).parent.parent / "crates/media/fixtures/images.json"
-ORIENTATION = 0x0112
 WIDTH, HEIGHT = 11, 7
-
-
-def exif(orientation: int) -> bytes:
-    tags = Image.Exif()
-    tags[ORIENTATION] = orientation
-    return tags.tobytes()
 
 
 def png_of_16_bits(samples: np.ndarray) -> bytes:
     """Pillow reads colour in 16 bits, but does not write it."""
 
     def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
 
     colour_type = {2: 4, 3: 2, 4: 6}[samples.shape[2]]
     header = struct.pack(">IIBBBBB", WIDTH, HEIGHT, 16, colour_type, 0, 0, 0)
@@ -80,7 +77,9 @@ def main() -> None:
     ]
     plain = torch.from_numpy(np.array(opened(drawn["plain.png"]))).permute(2, 0, 1)
     resized = [
-        described(resize(plain, size, InterpolationMode(name)).permute(1, 2, 0).numpy(), filter=name)
+        described(
+            resize(plain, size, InterpolationMode(name)).permute(1, 2, 0).numpy(), filter=name
+        )
         for name in ("bilinear", "bicubic", "lanczos")
         for size in ([3, 4], [9, 13], [HEIGHT, 5], [2, WIDTH])
     ]

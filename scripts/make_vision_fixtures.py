@@ -14,10 +14,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from make_fixtures import fold
 from mlx_vlm.convert import convert
+
+from make_fixtures import fold
 from tiny import vision
-from tiny.vision_references import Message, MlxVlm, Transformers, noisy_picture, saved
+from tiny.pictures import noisy_picture, saved
+from tiny.vision_references import Message, MlxVlm, Transformers
 
 FIXTURES = Path(__file__).parent.parent / "crates/kiln/fixtures/vision"
 # One for each tower.
@@ -26,6 +28,7 @@ TOKENS = 4
 PATCH = 4
 # Qwen's processor shrinks the first, keeps about the size of the second, and enlarges the third.
 PICTURES = {"wide.png": (150, 61), "tall.png": (44, 60), "small.png": (13, 12)}
+PICTURES["tall_twin.png"] = PICTURES["tall.png"]
 FIRST = [["user", ["Compare ", "wide.png", " with ", "tall.png", "Do they differ?"]]]
 CHATS: dict[str, list[Any]] = {
     "two images": FIRST,

@@ -8,10 +8,12 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from harness import KILN, serving
 from images import chat_message
-from tiny import vision
-from tiny.vision_references import MlxVlm, Transformers, noisy_picture, saved
+from tiny import checkpoints, vision
+from tiny.pictures import noisy_picture, saved
+from tiny.vision_references import MlxVlm, Transformers
 
 SEED = int(os.environ.get("KILN_SEED", "1"))
 DEVICES = os.environ.get("KILN_DEVICES", "reference,cpu,gpu").split(",")
@@ -64,7 +66,10 @@ def expected(folder):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_transformers_in_a_batch_and_on_a_second_turn(folder, expected, device):
-    with serving(folder, device=device) as server, ThreadPoolExecutor() as pool:
+    with (
+        serving(folder, "--prefill-tokens", "24", device=device) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         answers = list(pool.map(lambda messages: ask(server, messages), [FIRST, TEXT]))
         answers.append(ask(server, SECOND))
     for answer, reply in zip(answers, expected, strict=True):
@@ -83,6 +88,11 @@ def test_mlx_vlm(folder, converter, tmp_path):
         subprocess.run([KILN, "quantize", folder, copy], check=True)
     else:
         convert(str(folder), str(copy), quantize=converter.endswith("4-bit"))
+    config = checkpoints.read_config(copy)
+    # mlx-vlm lets an image see itself both ways on global layers too; transformers does not.
+    if config["text_config"].get("use_bidirectional_attention"):
+        config["text_config"]["use_bidirectional_attention"] = None
+        checkpoints.write_config(copy, config)
     reply = MlxVlm(copy, folder).reply(FIRST, TOKENS)
     with serving(copy, device="reference") as server:
         assert_agrees(ask(server, FIRST), reply, NATS["reference"])

@@ -61,7 +61,9 @@ def qwen(r: Random, patch: int, architecture: str, text: Config, **tower: object
     processor |= {"size": {"shortest_edge": 24 * token, "longest_edge": 60 * token}}
     processor |= {"image_mean": [0.5, 0.4, 0.6], "image_std": [0.3, 0.5, 0.4]}
     marked = "<|vision_start|><|image_pad|><|vision_end|>"
-    return VisionCase(Case(f"{architecture}ForConditionalGeneration", config), processor, marked=marked)
+    return VisionCase(
+        Case(f"{architecture}ForConditionalGeneration", config), processor, marked=marked
+    )
 
 
 def qwen3_vl_decoder(r: Random, model_type: str, **fields: object) -> Config:
@@ -91,7 +93,9 @@ def gemma4_case(r: Random, patch: int, case: Case, **tower: object) -> VisionCas
     vision = {"model_type": "gemma4_vision", "num_hidden_layers": 2, "patch_size": patch}
     vision |= {"num_key_value_heads": 2, "head_dim": r.choice([32, 72]), "pooling_kernel_size": 3}
     vision |= {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
-    case.config["vision_config"] = vision | tower_sizes(r) | {"position_embedding_size": 256} | tower
+    case.config["vision_config"] = (
+        vision | tower_sizes(r) | {"position_embedding_size": 256} | tower
+    )
     case.config |= {"boi_token_id": 3, "eoi_token_id": 4, "image_token_id": 5}
     case.config |= {"audio_token_id": 7, "video_token_id": 8}
     processor = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": patch}

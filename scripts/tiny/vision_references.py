@@ -4,7 +4,6 @@ import io
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 from PIL import Image, ImageOps
@@ -24,19 +23,6 @@ transformers.logging.disable_progress_bar()
 class Reply(NamedTuple):
     prompt: list[int]
     steps: list[Choices]
-
-
-def noisy_picture(width: int, height: int, seed: int) -> Image.Image:
-    """Blocks of random colour, whose edges show a wrong filter."""
-    colours = np.random.default_rng(seed).integers(0, 256, (height // 5 + 1, width // 7 + 1, 3))
-    blocks = colours.astype(np.uint8).repeat(5, axis=0).repeat(7, axis=1)
-    return Image.fromarray(blocks[:height, :width])
-
-
-def saved(picture: Image.Image, format: str = "PNG", **options: Any) -> bytes:
-    file = io.BytesIO()
-    picture.save(file, format, **options)
-    return file.getvalue()
 
 
 def opened(file: bytes) -> Image.Image:
@@ -100,7 +86,10 @@ class MlxVlm:
 
         inputs = processed(self.processor, messages)
         arrays = {name: mx.array(tensor.numpy()) for name, tensor in inputs.items()}
-        ids, pixels, mask = map(arrays.pop, ("input_ids", "pixel_values", "attention_mask"))
-        steps = generate_step(ids, self.model, pixels, mask, max_tokens=tokens, temperature=0, **arrays)
+        ids, mask = arrays.pop("input_ids"), arrays.pop("attention_mask")
+        pixels = arrays.pop("pixel_values", None)
+        steps = generate_step(
+            ids, self.model, pixels, mask, max_tokens=tokens, temperature=0, **arrays
+        )
         rows = [torch.tensor(logprobs.tolist()) for _, logprobs in steps]
         return Reply(inputs["input_ids"][0].tolist(), list(map(likeliest, rows)))

@@ -15,6 +15,9 @@ pub struct LoadArgs {
     /// The most tokens in a prompt and its reply [default: the model's limit, if it fits]
     #[arg(long, value_name = "TOKENS", value_parser = count::<2, { 1 << 30 }>)]
     max_model_len: Option<usize>,
+    /// The most prompt tokens in one step [default: what suits the device]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<1, 16384>)]
+    prefill_tokens: Option<usize>,
     /// A ceiling on the whole process, such as 800MB or 12GB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_memory: Option<u64>,
@@ -40,6 +43,7 @@ impl LoadArgs {
         options.threads = self.threads;
         options.max_context = self.max_model_len;
         options.max_sequences = 1;
+        options.prefill_tokens = self.prefill_tokens;
         options.max_memory = self.max_memory;
         options.kv_cache = self.kv_cache;
         options.speculation = match self.speculate.as_str() {

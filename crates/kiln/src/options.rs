@@ -18,6 +18,9 @@ pub struct LoadOptions {
     pub max_context: Option<usize>,
     /// The most sequences that run at once; 32 by default. Others wait.
     pub max_sequences: usize,
+    /// The most prompt tokens in one step. Fewer hold up running replies less, and read a prompt
+    /// more slowly. By default, what suits the device.
+    pub prefill_tokens: Option<usize>,
     /// A ceiling in bytes on the whole process, its device memory included.
     pub max_memory: Option<u64>,
     /// Bytes under that ceiling that the caller needs for itself while requests run.
@@ -39,6 +42,7 @@ impl Default for LoadOptions {
             threads: None,
             max_context: None,
             max_sequences: 32,
+            prefill_tokens: None,
             max_memory: None,
             reserved_memory: 0,
             kv_cache: KvCache::default(),

@@ -50,15 +50,9 @@ impl Fixture {
     pub fn named(name: &str) -> Self {
         let text = fs::read_to_string(format!("{FOLDER}/{name}.json")).unwrap();
         let mut fields: Value = serde_json::from_str(&text).unwrap();
-        let mut tensors = BTreeMap::new();
-        for (names, recipe) in fields["tensors"].as_object().unwrap() {
-            let (dtype, shape, mean, deviation) = serde_json::from_value(recipe.clone()).unwrap();
-            let recipe = Recipe { dtype, shape, mean, deviation };
-            tensors.extend(unfold(names).into_iter().map(|name| (name, recipe.clone())));
-        }
         Self {
             config: fields["config"].take(),
-            tensors,
+            tensors: recipes(&fields["tensors"]),
             tokens: serde_json::from_value(fields["tokens"].take()).unwrap(),
             logprobs: serde_json::from_value(fields["logprobs"].take()).unwrap(),
         }
@@ -74,17 +68,33 @@ impl Fixture {
     }
 
     pub fn safetensors(&self) -> Vec<u8> {
-        let (mut header, mut data) = (json!({}), Vec::new());
-        for (name, recipe) in &self.tensors {
-            let start = data.len();
-            data.extend_from_slice(&recipe.draw(name));
-            let offsets = [start, data.len()];
-            header[name] =
-                json!({"dtype": recipe.dtype, "shape": recipe.shape, "data_offsets": offsets});
-        }
-        let header = header.to_string();
-        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+        safetensors(&self.tensors)
     }
+}
+
+/// Reads a fixture's `tensors`.
+pub fn recipes(recorded: &Value) -> BTreeMap<String, Recipe> {
+    let mut tensors = BTreeMap::new();
+    for (names, recipe) in recorded.as_object().unwrap() {
+        let (dtype, shape, mean, deviation) = serde_json::from_value(recipe.clone()).unwrap();
+        let recipe = Recipe { dtype, shape, mean, deviation };
+        tensors.extend(unfold(names).into_iter().map(|name| (name, recipe.clone())));
+    }
+    tensors
+}
+
+/// The bytes of a weight file.
+pub fn safetensors(tensors: &BTreeMap<String, Recipe>) -> Vec<u8> {
+    let (mut header, mut data) = (json!({}), Vec::new());
+    for (name, recipe) in tensors {
+        let start = data.len();
+        data.extend_from_slice(&recipe.draw(name));
+        let offsets = [start, data.len()];
+        header[name] =
+            json!({"dtype": recipe.dtype, "shape": recipe.shape, "data_offsets": offsets});
+    }
+    let header = header.to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
 impl Recipe {

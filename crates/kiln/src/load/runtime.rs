@@ -93,18 +93,19 @@ impl Runtime {
         let mut budget = Budget::measure(device.memory(), options);
         let images = Allowance::new(built, budget.ceiling);
         budget.process = budget.process.saturating_add(images.host_bytes());
+        let prefill_rows = options.prefill_tokens.unwrap_or(processor.prefill_rows).max(1);
         let demand = Demand {
             device,
             network,
             draft,
             limits: Limits {
                 drafts: !matches!(drafting, Drafting::Off),
-                ..workload.limits(built, options, processor.prefill_rows)
+                ..workload.limits(built, options, prefill_rows)
             },
             engine: kiln_engine::Options {
                 prefix_cache: workload.prefix_cache,
-                prefill_rows: processor.prefill_rows,
-                shared_prefill_rows: processor.prefill_rows / 4,
+                prefill_rows,
+                shared_prefill_rows: prefill_rows.div_ceil(4),
                 ..kiln_engine::Options::default()
             },
             context_was_chosen: options.max_context.is_some(),

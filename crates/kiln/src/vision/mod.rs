@@ -124,3 +124,6 @@ fn refusal(reason: String) -> Error {
 fn bad_image(index: usize, fault: impl Display) -> Error {
     refusal(format!("image {} {fault}", index + 1))
 }
+
+#[cfg(test)]
+mod tests;
