@@ -6,6 +6,7 @@ import pytest
 
 from harness import KILN, SMOL, serving, user
 from random_models import FAMILIES, greedy_chat, write_random
+from samples import COMPLETIONS
 from speculation_tasks import TASKS
 
 
@@ -31,6 +32,25 @@ def test_drafts_that_are_right_mixed_or_wrong_change_nothing(tmp_path, kind):
         shares.append(accepted / drafted)
     assert shares[0] == 1 > shares[1] > 0.2 > shares[2]
     assert replies(model, "ngram", prompts, 150)[0] == plain
+
+
+def test_the_gpu_agrees_with_plain_scoring_after_drafts_and_a_cache_hit(tmp_path):
+    model, prompt = write_random(tmp_path, "hybrid"), "Tell me a long story about two letters. " * 2
+    # Two letters, one of them favoured, give a lookup both hits and misses.
+    settings = {"logit_bias": {ord("a"): 100, ord("b"): 98}, "max_tokens": 80, "logprobs": 0}
+    flags = ["--speculate", "ngram", "--max-model-len", "256", "--max-num-seqs", "2"]
+    with serving(model, *flags, device="gpu") as server:
+        answers = [server.post(COMPLETIONS, prompt=prompt, seed=s, **settings) for s in (1, 2)]
+        metrics = server.metrics()
+    assert 0 < metrics["kiln_draft_tokens_accepted_total"] < metrics["kiln_draft_tokens_total"]
+    assert metrics["kiln_prefix_cache_hit_tokens_total"] >= len(prompt) - 16
+
+    with serving(model, "--speculate", "off", device="reference") as server:
+        for reply in (answer["choices"][0] for answer in answers):
+            scoring = {"prompt": prompt + reply["text"], "echo": True, "max_tokens": 0}
+            scores = server.post(COMPLETIONS, logprobs=0, **scoring)["choices"][0]["logprobs"]
+            expected = pytest.approx(scores["token_logprobs"][-80:], abs=0.05)
+            assert reply["logprobs"]["token_logprobs"] == expected
 
 
 def test_a_lookup_copies_a_passage_in_few_steps_on_a_real_model():

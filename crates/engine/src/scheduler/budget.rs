@@ -46,10 +46,10 @@ impl Scheduler {
         later.sort_by_key(|running| !is_short(running));
         let short_rows: usize = later.iter().filter(|r| is_short(r)).map(|r| r.gap()).sum();
 
-        let mut taken = short_rows.min(budget / 2);
-        for running in prefilling {
+        for (index, running) in prefilling.into_iter().enumerate() {
             let used = self.limits.step_rows - spare.rows;
-            let most = budget.saturating_sub(used.max(std::mem::take(&mut taken)));
+            let set_aside = if index == 0 { short_rows.min(budget / 2) } else { 0 };
+            let most = budget.saturating_sub(used + set_aside);
             running.rows = chunk(running, &self.cache, most, used == 0, spare);
         }
     }
