@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 import wave
+from difflib import SequenceMatcher
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import numpy as np
 import pytest
@@ -57,3 +59,20 @@ def medley(seconds: int, seed: int) -> tuple[np.ndarray, list[tuple[str, float, 
         parts += [clips[name], pause]
         length += len(clips[name]) + len(pause)
     return np.concatenate(parts), truth
+
+
+def check_medley(
+    segments: list[Any], truth: list[tuple[str, float, float]], texts: dict[str, str]
+) -> None:
+    """Each clip's words lie within a second of where it is. A small model mishears a few."""
+    left = list(segments)
+    for name, start, end in truth:
+        own = [segment for segment in left if segment.end <= end + 1]
+        assert own == left[: len(own)], "the segments are out of order"
+        del left[: len(own)]
+        assert own, f"{name} at {start} is missing"
+        assert abs(own[0].start - start) <= 1, own
+        assert abs(own[-1].end - end) <= 1, own
+        heard = words("".join(segment.text for segment in own))
+        assert SequenceMatcher(None, heard, words(texts[name])).ratio() > 0.75, own
+    assert not left

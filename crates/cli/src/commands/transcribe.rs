@@ -60,7 +60,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     options.timestamps = match (args.format, args.word_timestamps) {
         (Format::Json, true) => Timestamps::Words,
         (_, true) => anyhow::bail!("--word-timestamps needs --format json"),
-        (Format::Text, false) => Timestamps::Coarse,
+        (Format::Text | Format::Json, false) => Timestamps::Coarse,
         (_, false) => Timestamps::Segments,
     };
     let name = args.file.display();

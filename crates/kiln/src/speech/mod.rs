@@ -6,6 +6,8 @@ mod options;
 mod qwen3_asr;
 mod repetition;
 mod session;
+#[cfg(test)]
+mod tests;
 mod transcript;
 mod transcription;
 pub(crate) mod whisper;

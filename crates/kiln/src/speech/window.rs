@@ -15,6 +15,8 @@ const EARLIEST_CUT: usize = 20 * RATE;
 /// So much of a pause stays with the speech beside it.
 const MARGIN: usize = RATE / 2;
 
+const SLIVER: usize = RATE / 2;
+
 /// Places in it are counted in samples from its start.
 pub(super) struct Window<'a> {
     start: usize,
@@ -48,10 +50,21 @@ impl<'a> Window<'a> {
         }
     }
 
-    /// `range`, without most of any pause at either end.
+    /// `range`, without most of any pause at either end. Whisper often sets a border just across a
+    /// pause, so a sliver of the neighbour's sound does not count.
     pub fn tighten(&self, range: Range<usize>) -> Range<usize> {
-        let Some(sound) = self.loudness.sound(range.clone()) else { return range };
-        range.start.max(sound.start.saturating_sub(MARGIN))..range.end.min(sound.end + MARGIN)
+        let Range { start, end } = range;
+        let sliver = |outside| self.loudness.sound(outside).map_or(0, |_| SLIVER);
+        let before = sliver(start.saturating_sub(FRAME)..start);
+        let after = sliver(end..self.samples.len().min(end + FRAME));
+        let inner = start + before..end.saturating_sub(after);
+        let Some(sound) = self.loudness.sound(inner.clone()) else { return range };
+        let is_pause = |length: usize| length >= MARGIN / 2;
+        let start = match is_pause(sound.start - inner.start) {
+            true => start.max(sound.start.saturating_sub(MARGIN)),
+            false => start,
+        };
+        start..if is_pause(inner.end - sound.end) { end.min(sound.end + MARGIN) } else { end }
     }
 
     /// Seconds from the start of the recording.

@@ -13,7 +13,11 @@ const LONGEST_OPUS_PACKET: usize = 5760;
 
 pub(super) struct Codec {
     decoder: Decoder,
+    /// So many samples of what the decoder takes for one channel are a frame.
+    folded_channels: usize,
     interleaved: Vec<f32>,
+    /// The start of a frame that the next packet completes.
+    unmixed: Vec<f32>,
 }
 
 enum Decoder {
@@ -30,7 +34,7 @@ struct Opus {
 }
 
 impl Codec {
-    pub fn new(parameters: &AudioCodecParameters) -> Result<Self> {
+    pub fn new(parameters: &AudioCodecParameters, folded_channels: usize) -> Result<Self> {
         let decoder = if parameters.codec == CODEC_ID_OPUS {
             let head = parameters.extra_data.as_deref().unwrap_or_default();
             Decoder::Opus(Box::new(Opus::new(head)?))
@@ -38,7 +42,7 @@ impl Codec {
             let codecs = symphonia::default::get_codecs();
             Decoder::Other(codecs.make_audio_decoder(parameters, &Default::default())?)
         };
-        Ok(Self { decoder, interleaved: Vec::new() })
+        Ok(Self { decoder, folded_channels, interleaved: Vec::new(), unmixed: Vec::new() })
     }
 
     /// Replaces `mono` with the packet's samples, and returns their rate.
@@ -57,11 +61,14 @@ impl Codec {
         if !self.interleaved.iter().all(|sample| sample.is_finite()) {
             return Err(Error::Damaged("its samples are not numbers".into()));
         }
+        let channels = channels * self.folded_channels;
         // Some programs write floats on the scale of integers. Beyond that, a square overflows.
         let mix = |frame: &[f32]| (frame.iter().sum::<f32>() / channels as f32).clamp(-1e10, 1e10);
         mono.clear();
-        mono.extend(self.interleaved.chunks_exact(channels).map(mix));
-        Ok(rate)
+        self.unmixed.append(&mut self.interleaved);
+        mono.extend(self.unmixed.chunks_exact(channels).map(mix));
+        self.unmixed.drain(..mono.len() * channels);
+        Ok(rate / self.folded_channels)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Finds the audio packets in a file, whatever its container.
 
+use super::codec::Codec;
 use super::source::{Readable, Source};
 use super::{Error, MAX_HOURS, Result};
 use symphonia::core::codecs::audio::AudioCodecParameters;
@@ -17,6 +18,7 @@ const SLACK: f64 = 0.25;
 pub(super) struct Container<'a> {
     reader: Box<dyn FormatReader + 'a>,
     track: Track,
+    folded_channels: usize,
 }
 
 pub(super) enum Item {
@@ -35,21 +37,24 @@ pub(super) struct Survey {
 impl<'a> Container<'a> {
     pub fn open(file: impl Readable + 'a) -> Result<Self> {
         let source = Source::new(file)?;
-        let has_signature = source.has_signature;
+        let Source { has_signature, folded_channels, .. } = source;
         let stream = MediaSourceStream::new(Box::new(source), Default::default());
         let probe = symphonia::default::get_probe();
         let reader = probe.probe(&Hint::new(), stream, Default::default(), Default::default());
         let reader = reader.map_err(|cause| match cause {
             _ if !has_signature => Error::UnknownFormat,
-            Cause::Unsupported(cause) if cause.contains("missing") || cause.contains("probe") => {
-                Error::CutShort
-            }
+            // The probe ran into the end of the file.
+            Cause::Unsupported(cause) if cause.contains("probe") => Error::CutShort,
             cause => cause.into(),
         })?;
-        Ok(Self { track: audio_track(&*reader)?, reader })
+        Ok(Self { track: audio_track(&*reader)?, reader, folded_channels })
     }
 
-    pub fn codec(&self) -> Result<&AudioCodecParameters> {
+    pub fn codec(&self) -> Result<Codec> {
+        Codec::new(self.parameters()?, self.folded_channels)
+    }
+
+    fn parameters(&self) -> Result<&AudioCodecParameters> {
         self.track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or(Error::NoAudio)
     }
 
@@ -99,7 +104,7 @@ impl<'a> Container<'a> {
 
     fn declared_seconds(&self) -> Result<Option<f64>> {
         // Without an encoder's tag, the length of an MP3 is only a guess from its first frames.
-        let is_guess = self.codec()?.codec == CODEC_ID_MP3 && self.track.delay.is_none()
+        let is_guess = self.parameters()?.codec == CODEC_ID_MP3 && self.track.delay.is_none()
             || self.reader.format_info().short_name == "aac";
         let seconds = |base: Option<TimeBase>, ticks: Option<Duration>| {
             Some(tick_seconds(base?) * ticks?.get() as f64)

@@ -8,6 +8,8 @@ mod mel;
 mod recording;
 mod resample;
 mod source;
+#[cfg(test)]
+mod tests;
 
 pub use align::{HeadAttention, align};
 pub use loudness::Loudness;

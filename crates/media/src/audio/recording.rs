@@ -24,6 +24,8 @@ pub struct Recording {
     ended: bool,
     packets: usize,
     bad_packets: usize,
+    /// What was wrong with the latest of those.
+    fault: Option<Error>,
 }
 
 impl Recording {
@@ -33,7 +35,7 @@ impl Recording {
             let survey = Container::open(&mut file)?.survey()?;
             let container = Container::open(file)?;
             Ok(Self {
-                codec: Codec::new(container.codec()?)?,
+                codec: container.codec()?,
                 container,
                 survey,
                 resampler: None,
@@ -43,10 +45,11 @@ impl Recording {
                 ended: false,
                 packets: 0,
                 bad_packets: 0,
+                fault: None,
             })
         })?;
         if recording.peek(RATE)?.is_empty() {
-            return Err(Error::NoAudio);
+            return Err(recording.fault.unwrap_or(Error::NoAudio));
         }
         Ok(recording)
     }
@@ -86,7 +89,7 @@ impl Recording {
         let mut packet = match self.container.next()? {
             Some(Item::Packet(packet)) => packet,
             Some(Item::NewStream) => {
-                self.codec = Codec::new(self.container.codec()?)?;
+                self.codec = self.container.codec()?;
                 return Ok(());
             }
             None => {
@@ -105,15 +108,17 @@ impl Recording {
                 self.resampler = Some(Resampler::new(rate)?);
             }
             Ok(_) => {}
-            Err(error) if self.bad_packets >= BAD_PACKETS + self.packets / 100 => {
-                return Err(match error {
+            Err(error) => {
+                let error = match error {
                     Error::CutShort | Error::Read(_) => Error::Damaged("packets end early".into()),
                     error => error,
-                });
-            }
-            Err(_) => {
-                // Silence as long as the packet before keeps later times right.
+                };
                 self.bad_packets += 1;
+                if self.bad_packets > BAD_PACKETS + self.packets / 100 {
+                    return Err(error);
+                }
+                self.fault = Some(error);
+                // Silence as long as the packet before keeps later times right.
                 self.packet.fill(0.0);
             }
         }

@@ -24,6 +24,8 @@ pub(super) struct Source<R> {
     mends: Vec<(u64, [u8; 4])>,
     /// Whether it starts as one of the containers does, and so is audio even if it cannot be read.
     pub has_signature: bool,
+    /// So many channels are shown as one, at as many times the rate.
+    pub folded_channels: usize,
 }
 
 impl<R: Readable> Source<R> {
@@ -32,16 +34,22 @@ impl<R: Readable> Source<R> {
         if length == 0 {
             return Err(Error::Empty);
         }
-        let mut source =
-            Self { reader, length, position: 0, mends: Vec::new(), has_signature: true };
+        let mut source = Self {
+            reader,
+            length,
+            position: 0,
+            mends: Vec::new(),
+            has_signature: true,
+            folded_channels: 1,
+        };
         match &source.bytes_at(0, 12)?[..] {
             [b'R', b'I', b'F', b'F', .., b'W', b'A', b'V', b'E']
             | [b'R', b'F', b'6', b'4', .., b'W', b'A', b'V', b'E'] => source.mend_wav()?,
             [b'O', b'g', b'g', b'S', ..] => source.check_last_ogg_page()?,
+            [_, _, _, _, b'f', b't', b'y', b'p', ..] => source.check_mp4_boxes()?,
             [b'f', b'L', b'a', b'C', ..]
             | [b'I', b'D', b'3', ..]
-            | [0x1a, 0x45, 0xdf, 0xa3, ..]
-            | [_, _, _, _, b'f', b't', b'y', b'p', ..] => {}
+            | [0x1a, 0x45, 0xdf, 0xa3, ..] => {}
             _ => source.has_signature = false,
         }
         source.rewind()?;
@@ -64,6 +72,9 @@ impl<R: Readable> Source<R> {
             let [name, claimed] = header.as_chunks::<4>().0 else { return Err(Error::CutShort) };
             let claimed = u32::from_le_bytes(*claimed);
             start += 8;
+            if name == b"fmt " {
+                self.fold_channels(start)?;
+            }
             if name != b"data" {
                 start += u64::from(claimed).next_multiple_of(2);
                 continue;
@@ -76,10 +87,51 @@ impl<R: Readable> Source<R> {
                 _ => return Err(Error::CutShort),
             };
             let unknown = u32::MAX.to_le_bytes();
-            self.mends = vec![(0, *b"RIFF"), (4, unknown), (start - 4, length.to_le_bytes())];
+            self.mends.extend([(0, *b"RIFF"), (4, unknown), (start - 4, length.to_le_bytes())]);
             return Ok(());
         }
         Err(Error::NoAudio)
+    }
+
+    /// The demuxer takes only as many channels as it has names of loudspeakers for.
+    fn fold_channels(&mut self, start: u64) -> Result<()> {
+        const NAMED_CHANNELS: u32 = 18;
+        let format = self.bytes_at(start, 16)?;
+        let words: Vec<_> = format.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        // The low halves are the encoding and a frame's bytes, the high ones channels and bits.
+        let [kind, rate, _, frame] = words[..] else { return Err(Error::CutShort) };
+        let channels = kind >> 16;
+        if channels > NAMED_CHANNELS {
+            let frame = frame & 0xffff_0000 | ((frame & 0xffff) / channels);
+            let mends =
+                [(0, kind & 0xffff | 1 << 16), (4, rate.saturating_mul(channels)), (12, frame)];
+            self.mends.extend(mends.map(|(offset, word)| (start + offset, word.to_le_bytes())));
+            self.folded_channels = channels as usize;
+        }
+        Ok(())
+    }
+
+    /// The index and the samples must be whole. Anything else that follows them does not matter.
+    fn check_mp4_boxes(&mut self) -> Result<()> {
+        let (mut start, mut has_index) = (0, false);
+        loop {
+            let header = self.bytes_at(start, 16)?;
+            let [size, name, rest @ ..] = header.as_chunks::<4>().0 else { break };
+            let size = match (u32::from_be_bytes(*size), rest.as_flattened().try_into()) {
+                (0, _) => self.length - start,
+                (1, Ok(wide)) => u64::from_be_bytes(wide),
+                (size, _) => size.into(),
+            };
+            has_index |= name == b"moov";
+            match (8..=self.length - start).contains(&size) {
+                true => start += size,
+                false if matches!(name, b"moov" | b"moof" | b"mdat") => {
+                    return Err(Error::CutShort);
+                }
+                false => break,
+            }
+        }
+        if has_index { Ok(()) } else { Err(Error::CutShort) }
     }
 
     /// Recorders often leave out the flag on the last page, so a cut shows only within a page.

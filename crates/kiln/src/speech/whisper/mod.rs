@@ -26,7 +26,7 @@ use std::sync::{Arc, OnceLock};
 /// The samples from one timestamp to the next, and from one row of the encoder to the next.
 const TICK: usize = 2 * FRAME;
 
-/// Above this belief that nobody speaks, doubtful text and text from a steady noise are dropped.
+/// The original release's thresholds for silence.
 const NO_SPEECH: f32 = 0.6;
 const DOUBTFUL_LOGPROB: f32 = -1.0;
 
@@ -249,10 +249,14 @@ impl Listening {
 }
 
 impl Attempt {
+    /// Real speech often shows one of the signs, but hardly ever two.
     fn is_silence(&self, window: &Window) -> bool {
-        let is_doubtful = self.reply.average_logprob() < DOUBTFUL_LOGPROB || self.is_loop();
-        self.no_speech_probability > NO_SPEECH
-            && (is_doubtful || window.loudness.is_steady(0..window.samples.len()))
+        let signs = [
+            self.no_speech_probability > NO_SPEECH,
+            self.reply.average_logprob() < DOUBTFUL_LOGPROB || self.is_loop(),
+            window.loudness.is_steady(0..window.samples.len()),
+        ];
+        signs.into_iter().filter(|&sign| sign).count() >= 2
     }
 
     fn is_loop(&self) -> bool {

@@ -7,7 +7,7 @@ const OPENING: &str = "\"'“¡¿([{-";
 const CLOSING: &str = "\"'.。,，!！?？:：”)]}、";
 
 /// The text of each word and its run of `pieces`, which are the tokens' bytes. In a script without
-/// spaces, each run of whole characters counts as a word.
+/// spaces, each run of whole characters counts as a word. As in transformers, a hyphen starts one.
 pub(super) fn group(pieces: &[&[u8]], has_spaces: bool) -> Vec<(String, Range<usize>)> {
     let mut words: Vec<(String, Range<usize>)> = Vec::new();
     let mut start = 0;
@@ -19,7 +19,7 @@ pub(super) fn group(pieces: &[&[u8]], has_spaces: bool) -> Vec<(String, Range<us
         }
         let text = String::from_utf8_lossy(&bytes);
         let is_among = |marks: &str, text: &str| text.chars().all(|mark| marks.contains(mark));
-        let goes_on = has_spaces && !text.starts_with(' ') || is_among(CLOSING, &text);
+        let goes_on = has_spaces && !text.starts_with([' ', '-']) || is_among(CLOSING, &text);
         match words.last_mut() {
             Some((word, run))
                 if goes_on || word.strip_prefix(' ').is_some_and(|w| is_among(OPENING, w)) =>
@@ -41,8 +41,13 @@ mod tests {
     #[test]
     fn punctuation_and_parts_of_words_join_their_word() {
         let pieces = [" He", " said", ",", " \"", "ill", "-", "disp", "osed", ".\"", " ¿", " Sí"];
-        let expected =
-            [(" He", 0..1), (" said,", 1..3), (" \"ill-disposed.\"", 3..9), (" ¿ Sí", 9..11)];
+        let expected = [
+            (" He", 0..1),
+            (" said,", 1..3),
+            (" \"ill", 3..5),
+            ("-disposed.\"", 5..9),
+            (" ¿ Sí", 9..11),
+        ];
         assert_eq!(group(&pieces.map(str::as_bytes), true), expected.map(|(w, r)| (w.into(), r)));
     }
 
