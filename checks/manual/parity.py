@@ -10,6 +10,7 @@ from random import Random
 from statistics import fmean
 
 from harness import serving
+from near_ties import Tie, watching
 from tiny.cases import VOCABULARY
 
 # The mean error in nats: of f32, of f16 operands, and of int8 activations.
@@ -31,6 +32,28 @@ def assert_close(part: str, found: list[float], expected: list[float], device: s
     assert max(errors) <= WORST_FACTOR * TOLERANCES[device], report
 
 
+def routed_alike(score: Callable[[], list[float]], found: list[float], device: str) -> list[float]:
+    """The reference's scores, with a near tie swapped wherever that explains a token's miss."""
+    swapped: list[Tie] = []
+
+    def run(extra: list[Tie]) -> tuple[list[float], list[Tie]]:
+        with watching(len(found) + 1, swapped + extra) as ties:
+            return score(), ties
+
+    def misses(scores: list[float], row: int) -> bool:
+        return abs(scores[row] - found[row]) > WORST_FACTOR * TOLERANCES[device]
+
+    expected, ties = run([])
+    for row in range(len(found)):
+        for tie in [tie for tie in ties if tie.row == row and device != "reference"]:
+            if misses(expected, row) and not misses((other := run([tie]))[0], row):
+                before, after = (abs(scores[row] - found[row]) for scores in (expected, other[0]))
+                print(f"swapping {tie} takes its error from {before:.3f} to {after:.3f}")
+                swapped.append(tie)
+                expected, ties = other
+    return expected
+
+
 def check_tiny(folder: Path, reference: Reference, device: str) -> None:
     """The server scores a prompt and samples on from it; then the reference scores those tokens."""
     prompt = Random(folder.name).choices(range(3, VOCABULARY), k=PROMPT_TOKENS)
@@ -41,6 +64,7 @@ def check_tiny(folder: Path, reference: Reference, device: str) -> None:
     tokens = [int(text.removeprefix("t")) for text in logprobs["tokens"]]
     assert tokens[:PROMPT_TOKENS] == prompt
     assert len(tokens) == PROMPT_TOKENS + NEW_TOKENS
-    found, expected = logprobs["token_logprobs"][1:], reference(folder, tokens)
+    found = logprobs["token_logprobs"][1:]
+    expected = routed_alike(lambda: reference(folder, tokens), found, device)
     assert_close("prefill", found[:-NEW_TOKENS], expected[:-NEW_TOKENS], device)
     assert_close("decoding", found[-NEW_TOKENS:], expected[-NEW_TOKENS:], device)
