@@ -29,11 +29,10 @@ function fitPrompt() {
   prompt.style.height = `${prompt.scrollHeight}px`;
 }
 
-function summary(usage, seconds, finishReason) {
-  const tokens = usage.completion_tokens;
+function summary({ usage, timings }, finishReason) {
   return [
-    `${tokens} tokens`,
-    tokens > 1 && seconds > 0 && `${((tokens - 1) / seconds).toFixed(1)} tokens/s`,
+    `${usage.completion_tokens} tokens`,
+    timings && `${timings.predicted_per_second.toFixed(1)} tokens/s`,
     `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
     finishReason === "length" && "cut short by the token limit",
   ]
@@ -42,12 +41,12 @@ function summary(usage, seconds, finishReason) {
 }
 
 async function streamInto(view, messages, signal) {
-  let began, finishReason;
-  for await (const { choices: [choice], usage } of streamChat(withSettings(messages), signal)) {
-    began ??= performance.now();
-    if (usage) return summary(usage, (performance.now() - began) / 1000, finishReason);
-    view.grow({ thinking: choice.delta.reasoning_content, text: choice.delta.content });
-    finishReason = choice.finish_reason;
+  let finishReason;
+  for await (const chunk of streamChat(withSettings(messages), signal)) {
+    if (chunk.usage) return summary(chunk, finishReason);
+    const [{ delta, finish_reason }] = chunk.choices;
+    view.grow({ thinking: delta.reasoning_content, text: delta.content });
+    finishReason = finish_reason;
   }
   throw new Error("The reply broke off.");
 }
@@ -80,7 +79,11 @@ async function send() {
   // A question that got no answer stays out, or its fault would fail every later turn.
   if (view.text || view.thinking) {
     const reasoning = view.thinking || null;
-    messages.push(question, { role: "assistant", content: view.text, reasoning_content: reasoning });
+    messages.push(question, {
+      role: "assistant",
+      content: view.text,
+      reasoning_content: reasoning,
+    });
   }
   setRunning(null);
 }

@@ -75,7 +75,8 @@ function list(lines, depth) {
   const numberOf = (line) => parseInt(line.match(ITEM)[2], 10);
   const start = numberOf(lines[0]);
   const node = Number.isNaN(start) ? element("ul") : element("ol", { start });
-  const isSibling = (line) => ITEM.test(line) && Number.isNaN(numberOf(line)) === Number.isNaN(start);
+  const isSibling = (line) =>
+    ITEM.test(line) && Number.isNaN(numberOf(line)) === Number.isNaN(start);
   while (lines.length && isSibling(lines[0])) {
     const [marker, indent] = lines[0].match(ITEM);
     const first = lines.shift().slice(marker.length);
@@ -88,15 +89,23 @@ function list(lines, depth) {
 
 function table(lines) {
   const row = (line, tag) => {
-    const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-    return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
+    const cells = line
+      .trim()
+      .replace(/^\||\|$/g, "")
+      .split(/(?<!\\)\|/);
+    return element(
+      "tr",
+      {},
+      cells.map((cell) => element(tag, {}, inline(cell.trim()))),
+    );
   };
   const [head, , ...body] = takeWhile(lines, (line) => line.includes("|"));
   return element("table", {}, [row(head, "th"), ...body.map((line) => row(line, "td"))]);
 }
 
 function paragraph(lines) {
-  const ends = (line, at) => at > 0 && (!line.trim() || startsBlock(line) || startsTable(lines, at));
+  const ends = (line, at) =>
+    at > 0 && (!line.trim() || startsBlock(line) || startsTable(lines, at));
   const count = lines.findIndex(ends);
   return element("p", {}, inline(lines.splice(0, count < 0 ? lines.length : count).join("\n")));
 }
@@ -113,7 +122,14 @@ function block(lines, depth) {
   }
   if (QUOTE.test(line)) {
     const quoted = takeWhile(lines, (line) => QUOTE.test(line));
-    return element("blockquote", {}, blocks(quoted.map((line) => line.replace(QUOTE, "")), depth + 1));
+    return element(
+      "blockquote",
+      {},
+      blocks(
+        quoted.map((line) => line.replace(QUOTE, "")),
+        depth + 1,
+      ),
+    );
   }
   if (ITEM.test(line)) return list(lines, depth);
   return startsTable(lines, 0) ? table(lines) : paragraph(lines);

@@ -67,7 +67,10 @@ class Plot {
 
 async function sample() {
   const text = await (await call("metrics")).text();
-  const values = [...text.matchAll(/^kiln_(\w+) (\S+)$/gm)].map(([, name, value]) => [name, +value]);
+  const values = [...text.matchAll(/^kiln_(\w+) (\S+)$/gm)].map(([, name, value]) => [
+    name,
+    +value,
+  ]);
   return { ...Object.fromEntries(values), seconds: performance.now() / 1000 };
 }
 

@@ -15,7 +15,9 @@ export function setUpSettings(defaults) {
 /** The chat request for a conversation. */
 export function withSettings(messages) {
   const { system, thinking, ...numbers } = Object.fromEntries(new FormData(form));
-  const request = { messages: system ? [{ role: "system", content: system }, ...messages] : messages };
+  const request = {
+    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+  };
   for (const [name, value] of Object.entries(numbers)) {
     if (value) request[name] = Number(value);
   }

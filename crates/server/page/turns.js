@@ -19,7 +19,10 @@ export class ReplyView {
   text = "";
   #frame = 0;
   #thoughts = element("div");
-  #fold = element("details", { hidden: true }, [element("summary", {}, ["Thinking"]), this.#thoughts]);
+  #fold = element("details", { hidden: true }, [
+    element("summary", {}, ["Thinking"]),
+    this.#thoughts,
+  ]);
   #answer = element("div", { className: "answer" });
   #footer = element("footer");
   #article = element("article", { className: "assistant", ariaLabel: "Reply", ariaBusy: "true" });

@@ -144,6 +144,9 @@ impl RequestMemory {
             }
             body.bytes.extend_from_slice(&chunk);
         }
+        // A body of unknown length has leased the whole pool.
+        body.bytes.shrink_to_fit();
+        body.lease = body.lease.and_then(|mut lease| lease.split(body.bytes.len()));
         Ok(body)
     }
 
@@ -227,6 +230,10 @@ mod tests {
         Body::from(vec![b' '; bytes])
     }
 
+    fn undeclared(bytes: usize) -> Body {
+        Body::from_stream(body(bytes).into_data_stream())
+    }
+
     #[tokio::test]
     async fn a_large_body_waits_for_room_and_a_small_one_does_not() {
         let memory = least_memory();
@@ -239,10 +246,16 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_body_of_unknown_length_keeps_only_the_room_that_it_fills() {
+        let memory = least_memory();
+        let _first = memory.receive(undeclared(LIMIT / 2)).await.unwrap();
+        assert!(memory.receive(body(LIMIT / 2)).now_or_never().is_some());
+    }
+
+    #[tokio::test]
     async fn the_limit_holds_with_and_without_a_declared_length() {
         let memory = least_memory();
-        let undeclared = Body::from_stream(body(LIMIT + 1).into_data_stream());
-        for body in [body(LIMIT + 1), undeclared] {
+        for body in [body(LIMIT + 1), undeclared(LIMIT + 1)] {
             let error = memory.receive(body).await.err().unwrap();
             assert_eq!(error.status, StatusCode::PAYLOAD_TOO_LARGE);
         }

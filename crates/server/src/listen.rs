@@ -30,8 +30,8 @@ pub enum StartError {
          set --api-key, or pass --allow-no-api-key if the network is trusted"
     )]
     OpenBind(String),
-    #[error("port {} is already in use on {}; stop what uses it, or choose another --port", .0.port(), .0.ip())]
-    PortInUse(SocketAddr),
+    #[error("port {0} is already in use; stop what uses it, or choose another --port")]
+    PortInUse(u16),
     #[error("cannot listen on {address}: {reason}; choose another --host or --port")]
     Listen { address: SocketAddr, reason: io::Error },
     #[error("{flag} must be {expected}")]
@@ -126,7 +126,7 @@ fn bound_socket(address: SocketAddr) -> io::Result<TcpSocket> {
 
 fn listen_error(address: SocketAddr, reason: io::Error) -> StartError {
     match reason.kind() {
-        io::ErrorKind::AddrInUse => StartError::PortInUse(address),
+        io::ErrorKind::AddrInUse => StartError::PortInUse(address.port()),
         _ => StartError::Listen { address, reason },
     }
 }

@@ -4,9 +4,10 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-/// A second guard, behind the scripts' own care, against a reply that tries to run or load anything.
-const POLICY: &str = "default-src 'self'; img-src 'self' data:; media-src blob:; base-uri 'none'; \
-                      form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+/// A second guard, behind the scripts' own care, against a reply that would run or load anything.
+const POLICY: &str = "default-src 'self'; img-src 'self' data:; media-src blob:; \
+                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+                      require-trusted-types-for 'script'";
 
 macro_rules! page_file {
     ($name:literal, $media_type:literal) => {

@@ -1,5 +1,8 @@
 //! What wraps the choices of both of OpenAI's completion APIs.
 
+use std::sync::OnceLock;
+use std::time::Instant;
+
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use kiln::Usage;
@@ -25,6 +28,7 @@ pub struct Envelope {
     created: u64,
     model: String,
     streams_usage: bool,
+    first_chunk: OnceLock<Instant>,
 }
 
 #[derive(Serialize)]
@@ -45,17 +49,24 @@ impl Envelope {
             None => false,
         };
         let (id, created, model) = (new_id(names.id_prefix), unix_time(), app.name.clone());
-        Ok(Self { names, id, created, model, streams_usage })
+        Ok(Self { names, id, created, model, streams_usage, first_chunk: OnceLock::new() })
     }
 
     pub fn chunk(&self, choice: impl Serialize, stream: &mut Frames) {
+        self.first_chunk.get_or_init(Instant::now);
         let usage = self.streams_usage.then_some(Value::Null);
         stream.data(&self.body(self.names.chunk, &[choice], usage));
     }
 
     pub fn end(&self, usage: Usage, stream: &mut Frames) {
         if self.streams_usage {
-            stream.data(&self.body::<()>(self.names.chunk, &[], Some(usage_json(usage))));
+            let mut last = json!(self.body::<()>(self.names.chunk, &[], Some(usage_json(usage))));
+            // In llama.cpp's spelling. A busy browser gets chunks in bursts, and cannot time them.
+            if let Some(began) = self.first_chunk.get().filter(|_| usage.output_tokens > 1) {
+                let speed = (usage.output_tokens - 1) as f64 / began.elapsed().as_secs_f64();
+                last["timings"] = json!({"predicted_per_second": speed});
+            }
+            stream.data(&last);
         }
         stream.done();
     }

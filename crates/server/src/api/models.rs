@@ -11,10 +11,13 @@ use crate::app::App;
 use crate::error::{ApiError, Result};
 
 pub async fn list(app: State<Arc<App>>) -> Json<Value> {
-    let (name, data) = (&app.name, [describe(&app)]);
-    Json(
-        json!({"object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name}),
-    )
+    Json(json!({
+        "object": "list",
+        "data": [describe(&app)],
+        "has_more": false,
+        "first_id": app.name,
+        "last_id": app.name,
+    }))
 }
 
 pub async fn retrieve(

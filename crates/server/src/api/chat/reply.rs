@@ -173,7 +173,8 @@ impl Call {
         let arguments = &self.arguments;
         match &self.head {
             Some((id, name)) => {
-                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+                let function = json!({"name": name, "arguments": arguments});
+                json!({"id": id, "type": "function", "function": function})
             }
             None => json!({"function": {"arguments": arguments}}),
         }

@@ -54,12 +54,12 @@ impl Items {
         let text = &block.text;
         match block.kind {
             Kind::Thinking => Some(json!({"type": "reasoning_text", "text": text})),
-            Kind::Text => {
-                let logprobs = self.logprobs(0..self.tokens_sent);
-                Some(
-                    json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}),
-                )
-            }
+            Kind::Text => Some(json!({
+                "type": "output_text",
+                "text": text,
+                "annotations": [],
+                "logprobs": self.logprobs(0..self.tokens_sent),
+            })),
             Kind::Call(_) => None,
         }
     }
