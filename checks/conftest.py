@@ -21,6 +21,15 @@ def smol() -> Iterator[Server]:
 
 
 @pytest.fixture(scope="session")
+def sighted() -> Iterator[Server]:
+    """A real model that takes images. It may fetch them from `localhost`, under that name only."""
+    with serving(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", "--allow-media-host", "localhost"
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def plain_folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_scripted(tmp_path_factory.mktemp("plain"), PLAIN)
 

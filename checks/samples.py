@@ -50,6 +50,9 @@ CHAT_TOOL = {"type": "function", "function": {**WEATHER, "parameters": WEATHER_S
 RESPONSES_TOOL = {"type": "function", **WEATHER, "parameters": WEATHER_SCHEMA, "strict": False}
 ANTHROPIC_TOOL = {**WEATHER, "input_schema": WEATHER_SCHEMA}
 
+# One white pixel.
+GIF = b"GIF89a\1\0\1\0\x80\0\0\xff\xff\xff\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
+
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MESSAGES = "/v1/messages"

@@ -1,6 +1,7 @@
 """OpenAI's chat completions, through its SDK."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -11,13 +12,18 @@ from samples import (
     AGENT_CALLS,
     AGENT_TEXT,
     AGENT_THINKING,
+    ANTHROPIC_TOOL,
     CHAT,
     CHAT_TOOL,
+    MESSAGES,
     PLAIN,
     PLAIN_TEXT,
+    RESPONSES,
+    RESPONSES_TOOL,
     asking,
     text_of,
 )
+from tiny_models import write_scripted
 
 CAPITAL = [user("What is the capital of France?")]
 
@@ -182,3 +188,13 @@ def test_models_are_listed_and_an_unknown_one_is_not_found(plain):
     with pytest.raises(openai.NotFoundError) as refusal:
         plain.openai.models.retrieve("other")
     assert refusal.value.code == "model_not_found"
+
+
+def test_a_call_that_does_not_parse_comes_back_as_text_in_each_api(tmp_path):
+    script = ['<tool_call>\n{"name": "weather", "arguments": {"city": "', "x" * 400, '" oops}}']
+    tools = {CHAT: CHAT_TOOL, MESSAGES: ANTHROPIC_TOOL, RESPONSES: RESPONSES_TOOL}
+    with serving(write_scripted(tmp_path, [*script, "\n</tool_call>"])) as server:
+        for route, tool in tools.items():
+            reply = server.post(route, **asking(route, tools=[tool]))
+            assert "".join(script) in text_of(route, reply)
+            assert not re.search("'(tool_calls|tool_use|function_call)'", str(reply))

@@ -1,14 +1,17 @@
 """The chat page, in headless Chromium. `CHROMIUM` names the browser if it is not on the path."""
 
+import base64
 import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness import serving
-from samples import AGENT_THINKING, PLAIN_TEXT
+from recordings import RATE, TINY, write_wav
+from samples import AGENT_THINKING, GIF, PLAIN_TEXT
 from tiny_models import write_scripted
 
 HTML = '<img src=x onerror="window.ran = 1"><script>window.ran = 1</script>'
@@ -19,7 +22,8 @@ MARKDOWN = [
     "[safe](https://example.test/) [unsafe](javascript:alert(1)) ![x](https://example.test/x.png)\n\n",
     HTML,
 ]
-expect.set_options(timeout=120_000)
+PATIENCE_MILLISECONDS = 180_000
+expect.set_options(timeout=PATIENCE_MILLISECONDS)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +43,7 @@ def browser():
 def visit(browser):
     """Opens a server's page, which must throw no error and load nothing from elsewhere."""
     context, faults = browser.new_context(), []
+    context.set_default_timeout(PATIENCE_MILLISECONDS)
 
     def open_page(server):
         page = context.new_page()
@@ -131,6 +136,40 @@ def test_settings_and_history_are_sent_and_a_refusal_is_shown(visit, plain):
     page.get_by_label("Message").focus()
     expect(say(page, "Three")).to_contain_text("top_p")
     expect(page.get_by_label("Message")).to_have_value("Three")
+
+
+def test_an_image_is_attached_if_the_model_takes_them(visit, sighted):
+    page = visit(sighted)
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach images").click()
+    chooser.value.set_files([{"name": "a.gif", "mimeType": "image/gif", "buffer": GIF}] * 2)
+    expect(page.get_by_label("Remove image")).to_have_count(2)
+    page.get_by_label("Remove image").first.click()
+    with page.expect_response("**/chat/completions") as answer:
+        say(page, "What is this?")
+    image, text = answer.value.request.post_data_json["messages"][0]["content"]
+    assert base64.b64decode(image["image_url"]["url"].split(",")[1]) == GIF
+    assert (text["text"], answer.value.status) == ("What is this?", 200)
+    expect(page.get_by_alt_text("Attached image")).to_have_js_property("naturalWidth", 1)
+
+
+def test_audio_is_uploaded_or_recorded_if_the_model_transcribes(visit, tmp_path):
+    with serving(TINY) as server:
+        page = visit(server)
+        replies = page.get_by_role("article", name="Reply")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Upload audio").click()
+        chooser.value.set_files(write_wav(tmp_path / "silence.wav", np.zeros(RATE)))
+        expect(replies.first).to_contain_text("(no speech)")
+
+        page.get_by_role("button", name="Record").click()
+        expect(page.get_by_role("button", name="Stop recording")).to_be_visible()
+        # The length of the recording, which is the fake microphone's beeps.
+        page.wait_for_timeout(1000)
+        page.get_by_role("button", name="Stop recording").click()
+        expect(replies.nth(1)).to_have_attribute("aria-busy", "false")
+        assert "Transcribed in" in replies.nth(1).text_content()
+        expect(page.get_by_label("Message")).to_be_hidden()
 
 
 def test_the_page_asks_for_a_key(visit, plain_folder):

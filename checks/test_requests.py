@@ -119,6 +119,56 @@ def test_malformed_json_is_refused(plain, route, body):
     assert refusal(route, plain.http.post(route, content=body)).startswith("body: ")
 
 
+def mutations(value):
+    """Copies of `value`, each with one part replaced by something that does not belong there."""
+    yield from [None, True, -1, 10**40, 0.5, "", "\0é", [], [None], {}, {"type": 1}]
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from (value | {key: mutant} for mutant in mutations(member))
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            yield from ([*value[:at], mutant, *value[at + 1 :]] for mutant in mutations(item))
+
+
+@pytest.mark.parametrize("route", CHAT_ROUTES)
+def test_no_wrong_value_anywhere_in_a_request_is_a_server_error(plain, route):
+    call = {"name": "weather", "arguments": "{}"}
+    use = {"type": "tool_use", "id": "c", "name": "weather", "input": {}}
+    request = {
+        CHAT: {
+            "messages": [
+                user([{"type": "text", "text": "Hi"}]),
+                {"role": "assistant", "tool_calls": [{"id": "c", "function": call}]},
+                {"role": "tool", "tool_call_id": "c", "content": "Sleet"},
+            ],
+            "tools": [CHAT_TOOL],
+            "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        },
+        MESSAGES: {
+            "system": [{"type": "text", "text": "Hi"}],
+            "messages": [
+                {"role": "assistant", "content": [use]},
+                user([{"type": "tool_result", "tool_use_id": "c", "content": "Sleet"}]),
+            ],
+            "tools": [ANTHROPIC_TOOL],
+            "thinking": {"type": "enabled", "budget_tokens": 1},
+        },
+        RESPONSES: {
+            "input": [
+                {"type": "reasoning", "summary": [{"text": "Hm"}]},
+                {"type": "function_call", "call_id": "c", **call},
+                {"type": "function_call_output", "call_id": "c", "output": "Sleet"},
+            ],
+            "tools": [RESPONSES_TOOL],
+            "text": {"format": {"type": "json_schema", "schema": {"enum": [1]}}},
+        },
+    }[route]
+    plain.post(route, **asking(route, limit=2, **request))
+    for mutant in filter(lambda it: isinstance(it, dict), mutations(request)):
+        response = plain.http.post(route, json=asking(route, limit=2, **mutant))
+        assert response.status_code in (200, 400), (mutant, response.text)
+
+
 @every_route
 def test_half_a_surrogate_pair_becomes_a_replacement_character(plain, route):
     broken = plain.http.post(route, content=json.dumps(asking(route, "a\ud83d")))

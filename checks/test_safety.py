@@ -1,5 +1,6 @@
 """Keys, Host and Origin, CORS, and what a request may make the server read."""
 
+import base64
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,7 +10,7 @@ import openai
 import pytest
 
 from harness import KILN, serving, user
-from samples import CHAT, CHAT_ROUTES, MESSAGES, RESPONSES, ROUTES, asking
+from samples import CHAT, CHAT_ROUTES, GIF, MESSAGES, RESPONSES, ROUTES, asking
 
 
 def image_part(route, url):
@@ -22,17 +23,24 @@ def image_part(route, url):
 
 @pytest.fixture
 def website():
-    """The URL of a local site, and the paths that it has been asked for."""
+    """A local site's port, and the paths that it has been asked for."""
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            self.send_error(404)
+            elsewhere = f"http://127.0.0.1:{self.server.server_port}/picture.gif"
+            moved = {"/moved": "/picture.gif", "/away": elsewhere, "/loop": "/loop"}.get(self.path)
+            self.send_response(302 if moved else 200 if self.path == "/picture.gif" else 404)
+            if moved:
+                self.send_header("location", moved)
+            self.send_header("content-length", str(len(GIF)))
+            self.end_headers()
+            self.wfile.write(GIF)
 
     with HTTPServer(("127.0.0.1", 0), Handler) as site:
         threading.Thread(target=site.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{site.server_port}", asked
+        yield site.server_port, asked
         site.shutdown()
 
 
@@ -103,18 +111,31 @@ def test_cors_and_other_host_names_are_opt_in(plain_folder):
 
 
 @pytest.mark.parametrize("route", CHAT_ROUTES)
-def test_no_url_or_path_in_a_request_is_read(plain, website, tmp_path, route):
-    url, asked = website
-    picture = tmp_path / "picture.png"
-    picture.write_bytes(b"not for the server")
-    for place in [f"{url}/picture.png", picture.as_uri(), str(picture)]:
-        assert (
-            plain.http.post(route, json=asking(route, [image_part(route, place)])).status_code
-            == 400
-        )
-    schema = {"$ref": f"{url}/schema.json"}
-    assert plain.http.post(route, json=asking(route, guided_json=schema)).status_code == 400
+def test_no_path_or_url_of_another_host_is_read(sighted, website, tmp_path, route):
+    port, asked = website
+    picture = tmp_path / "picture.gif"
+    picture.write_bytes(GIF)
+    for place in [f"http://127.0.0.1:{port}/picture.gif", picture.as_uri(), str(picture)]:
+        response = sighted.http.post(route, json=asking(route, [image_part(route, place)]))
+        assert response.status_code == 400 and "allowed" in response.text
+    schema = {"$ref": f"http://localhost:{port}/schema.json"}
+    assert sighted.http.post(route, json=asking(route, guided_json=schema)).status_code == 400
     assert asked == []
+
+
+def test_an_allowed_host_is_fetched_from_and_cannot_redirect_to_another(sighted, website):
+    port, asked = website
+
+    def tokenize(url):
+        return sighted.http.post("/tokenize", json={"messages": [user([image_part(CHAT, url)])]})
+
+    sent = tokenize(f"data:image/gif;base64,{base64.b64encode(GIF).decode()}").json()
+    assert sent["count"] > 64
+    assert tokenize(f"http://localhost:{port}/moved").json() == sent
+    for path, cause in [("away", "not allowed"), ("loop", "redirects"), ("missing", "404")]:
+        response = tokenize(f"http://localhost:{port}/{path}")
+        assert response.status_code == 400 and cause in response.text
+    assert asked.count("/picture.gif") == 1
 
 
 @pytest.mark.parametrize("route", CHAT_ROUTES)

@@ -28,7 +28,7 @@ from harness import SMOL, Server, serving
 from samples import CHAT, CHAT_TOOL, COMPLETIONS, ROUTES, asking, text_of, tokens_of
 
 WORDS = ["clay", "fire", "glaze", "wheel", "ash", "river", "stone", "naïve", "窯", "🔥", "42"]
-# Small enough that the cache fills, evicts and preempts.
+# Small enough that the cache fills, and requests wait and evict.
 DEFAULT_FLAGS = ["--max-memory", "500MB"]
 ALLOWED_GROWTH = 0.02
 BAD_BODIES = [b"{", b"[" * 100_000, b"\xff\xfe", b'{"messages": 1e999}']
