@@ -46,7 +46,7 @@ impl GpuDevice {
         let context = Context::open(options.adapters)?;
         let mut registry = Registry { disabled, ..hardware::registry(&context, options.geometry)? };
         if let Some(json) = &options.tuning {
-            registry.tuning = registry.tuning.with_overrides(json)?;
+            registry.tuning = registry.tuning.with_overrides(json, registry.lanes)?;
         }
         Ok(Self {
             pipelines: Pipelines::new(context.clone(), templates, options.shaders, registry.lanes),

@@ -44,7 +44,7 @@ fn levels{{ quad }}(run: Run) -> vec4<f32> {
 {% for octet in range(4) %}
 // Weights in f16, in the order of `zip_octet`.
 fn weight_octet{{ octet }}(run: Run) -> vec4<u32> {
-    {% if decoder == "affine" and bits == 4 %}
+    {% if decoder == "affine" and bits == 4 and float != "f32" %}
     return nibble_octet(run.words[{{ octet }}], vec2<f16>(stored_scale(run)));
     {% else %}
     let line = scale_and_offset(run);

@@ -118,24 +118,24 @@ impl Tuning {
             vector_tiles: true,
             rolled_loops: false,
             matvec: [
-                [1, 2, 256, 65536],
+                [1, 2, 256, 131072],
                 [2, 2, 256, 65536],
-                [3, 4, 256, 32768],
-                [5, 4, 256, 32768],
+                [3, 2, 128, 32768],
+                [5, 2, 128, 32768],
             ]
             .map(matvec)
             .into(),
             matvec_bytes: 24 << 10,
             matmul: vec![
-                matmul([16, 128, 64], [1, 4], 512),
-                matmul([32, 128, 64], [1, 4], 512),
+                matmul([16, 128, 128], [1, 4], 400),
+                matmul([32, 128, 128], [1, 4], 400),
                 matmul([64, 128, 64], [1, 4], 256),
                 matmul([128, 128, 32], [2, 2], 256),
             ],
             expert_matmul: matmul([64, 128, 64], [1, 4], 1),
             rows_per_expert: 2,
-            short_attention: attention([16, 64], [1, 4], [256, 1024]),
-            long_attention: attention([64, 32], [4, 1], [512, 256]),
+            short_attention: attention([16, 64], [1, 4], [256, 264]),
+            long_attention: attention([64, 32], [4, 2], [512, 256]),
             held_query_width: 128,
             submit_gigaflops: 4000,
         }
@@ -159,7 +159,7 @@ impl Tuning {
     }
 
     /// Replaces fields by those of a JSON object.
-    pub fn with_overrides(&self, json: &str) -> Result<Self> {
+    pub fn with_overrides(&self, json: &str, lanes: usize) -> Result<Self> {
         let merge = || -> serde_json::Result<Self> {
             let mut fields: serde_json::Map<_, _> =
                 serde_json::from_value(serde_json::to_value(self)?)?;
@@ -168,18 +168,18 @@ impl Tuning {
         };
         let invalid = |cause: String| Error::Device(format!("invalid GPU tuning: {cause}"));
         let tuning = merge().map_err(|error| invalid(error.to_string()))?;
-        tuning.fault().map_or(Ok(tuning), |fault| Err(invalid(fault.into())))
+        tuning.fault(lanes).map_or(Ok(tuning), |fault| Err(invalid(fault.into())))
     }
 
     /// Kernels run without bounds checks, so sizes that they cannot handle are refused here.
-    fn fault(&self) -> Option<&'static str> {
+    fn fault(&self, lanes: usize) -> Option<&'static str> {
         let powers = |sizes: &[usize]| sizes.iter().all(|size| size.is_power_of_two());
         let threads = |count: usize| powers(&[count]) && (32..=1024).contains(&count);
         let matvec = |m: &Matvec| m.tokens > 0 && powers(&[m.bands]) && threads(m.threads);
         let matmul = |m: &Matmul| {
             powers(&[m.tokens, m.rows, m.depth, m.token_teams, m.row_teams])
                 && (32..=super::PACKED_COLUMNS).contains(&m.depth)
-                && m.token_teams * m.row_teams * 32 >= m.depth
+                && m.token_teams * m.row_teams * lanes >= m.depth / 4
         };
         let attention = |a: &Attention| {
             powers(&[a.queries, a.block, a.query_teams, a.column_teams])

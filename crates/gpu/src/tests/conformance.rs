@@ -39,6 +39,16 @@ fn the_fallback_kernels_conform() {
     assert_conforms(&device, Arithmetic::Half, Size::Small);
 }
 
+/// Unrolled kernels take a software adapter long to compile, so it gets one network of them.
+#[test]
+fn kernels_as_unrolled_for_hardware_conform() {
+    let tuning = Some(r#"{"rolled_loops": false, "vector_tiles": true}"#.into());
+    let Some(device) = open(&GpuOptions { tuning, ..options() }) else { return };
+    let cases = cases();
+    let case = cases.iter().find(|case| case.name.starts_with("dense network affine4"));
+    case.unwrap().check(&device, Arithmetic::Half).unwrap();
+}
+
 #[test]
 fn metals_geometry_conforms() {
     let Some(native) = open(&options()) else { return };

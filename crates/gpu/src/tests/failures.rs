@@ -118,7 +118,8 @@ fn bad_options_are_refused_by_name() {
     let error = GpuDevice::open(&unknown).err().unwrap().to_string();
     assert!(error.contains("`matmull`") && error.contains("cooperative_matmul"), "{error}");
     for (json, field) in [(r#"{"threads": 48}"#, "threads"), (r#"{"thread": 32}"#, "`thread`")] {
-        let error = crate::registry::Tuning::apple().with_overrides(json).unwrap_err().to_string();
+        let error =
+            crate::registry::Tuning::apple().with_overrides(json, 32).unwrap_err().to_string();
         assert!(error.contains(field), "{error}");
     }
 }
