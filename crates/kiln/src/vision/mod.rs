@@ -16,6 +16,7 @@ use kiln_checkpoint::Checkpoint;
 use kiln_engine::{EncoderJob, MediaSpan, Positions, Prompt};
 use kiln_models::Model as Built;
 use kiln_models::vision::{NoTower, Reading, Size, Tower, cells};
+use kiln_program::PAGE_TOKENS;
 use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
@@ -71,7 +72,7 @@ impl Vision {
 
     /// Gives the tokens of each view their pixels, and the job that encodes those.
     pub fn prompt(&self, expanded: Expanded, context: usize) -> Result<Prompt> {
-        let Expanded { mut tokens, snapshots, images } = expanded;
+        let Expanded { mut tokens, mut snapshots, images } = expanded;
         if tokens.len() >= context {
             return Err(kiln_engine::Refusal::TooLong { tokens: tokens.len(), context }.into());
         }
@@ -95,6 +96,12 @@ impl Vision {
                     jobs: vec![EncoderJob { program: self.tower.encoder.program, step }],
                 });
             }
+        }
+        // Snapshots are rounded down to a page, which after a short question is inside the image.
+        let after_images = media.last().map_or(0, |span| span.tokens.end);
+        let whole_pages = after_images.next_multiple_of(PAGE_TOKENS);
+        if whole_pages < tokens.len() && snapshots.last() < Some(&whole_pages) {
+            snapshots.push(whole_pages);
         }
         let on_grid = self.tower.reading == Reading::OnGrid;
         let positions = on_grid.then(|| grid_positions(tokens.len(), grids));

@@ -27,12 +27,8 @@ impl Header {
         let (format, mut decoder) = open(file)?;
         let (stored, output) = (stored_size(&decoder), decoder.total_bytes());
         let working = match format {
-            // The decoder copies the file, and keeps a 16-bit coefficient for each sample until the
-            // last scan.
-            ImageFormat::Jpeg => {
-                let scans = jpeg::count_scans(file, stored)?;
-                file.len() as u64 + if scans > 1 { 3 * output } else { 0 }
-            }
+            // The decoder copies the file.
+            ImageFormat::Jpeg => (file.len() + jpeg::coefficient_bytes(file, stored)?) as u64,
             // A frame, and the canvas that it is drawn on.
             ImageFormat::WebP => 3 * output,
             ImageFormat::Gif => output + output / 4,

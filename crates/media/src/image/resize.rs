@@ -71,7 +71,7 @@ impl Mixer {
     }
 }
 
-pub fn resize(image: &impl Rows, size: Size, filter: Filter) -> Picture {
+pub fn resize(image: &dyn Rows, size: Size, filter: Filter) -> Picture {
     let narrowed = resize_across(image, size[0], filter);
     if narrowed.size == size { narrowed } else { resize_down(&narrowed, size[1], filter) }
 }
@@ -81,7 +81,7 @@ pub fn resize_bytes([_, old_height]: Size, [width, height]: Size) -> u64 {
     ((old_height + height) * width * CHANNELS) as u64
 }
 
-fn resize_across(image: &impl Rows, width: usize, filter: Filter) -> Picture {
+fn resize_across(image: &dyn Rows, width: usize, filter: Filter) -> Picture {
     let [old_width, height] = image.size();
     let mixer = Mixer::new(old_width, width, filter);
     let mut pixels = vec![0; width * height * CHANNELS];

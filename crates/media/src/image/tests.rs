@@ -32,12 +32,7 @@ fn every_kind_of_file_gives_pillows_pixels() {
     for case in recorded("decoded") {
         let (name, expected) = (case["name"].as_str().unwrap(), expected(&case));
         let found = read(&bytes(&case["file"])).unwrap();
-        assert_eq!(found.size, expected.size, "{name}");
-        // JPEG lets each of three steps round its own way: the transform, upsampling and colour.
-        let allowed = if name.ends_with(".jpg") { 3 } else { 0 };
-        let gaps = found.pixels.iter().zip(&expected.pixels).map(|(a, b)| a.abs_diff(*b));
-        let worst = gaps.max().unwrap();
-        assert!(worst <= allowed, "{name} is off by {worst}");
+        assert_eq!(found, expected, "{name}");
     }
 }
 
@@ -91,6 +86,12 @@ fn a_huge_size_is_refused_from_the_header() {
     assert!(claiming("grey.jpg", frame + 5, &[0xf0; 4]).is_err());
     let within_limits = claiming("grey.jpg", frame + 5, &[0x10; 4]).unwrap_err();
     assert!(within_limits.to_string().contains("too short for its size, 4112x4112"));
+}
+
+#[test]
+fn only_a_jpeg_of_several_scans_needs_room_for_its_coefficients() {
+    assert_eq!(jpeg::coefficient_bytes(&file("progressive.jpg"), [18, 12]), Ok(18 * 12 * 3 * 2));
+    assert_eq!(jpeg::coefficient_bytes(&file("phone.jpg"), [18, 12]), Ok(0));
 }
 
 #[test]

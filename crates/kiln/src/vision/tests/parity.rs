@@ -1,7 +1,6 @@
 //! From image files to log-probabilities, against transformers and mlx-vlm.
 
 use super::*;
-use crate::Error;
 use kiln_checkpoint::{Checkpoint, Mode, Quantization};
 use std::ops::ControlFlow;
 
@@ -88,6 +87,18 @@ fn a_causal_mask_in_gemmas_image_span_is_caught() {
     assert!(fixture.error(TWO_IMAGES, &reply) > 2.0 * HALF);
 }
 
+/// A recurrent model resumes only from a snapshot, and the message here ends on the image's page.
+#[test]
+fn an_image_that_ends_a_message_is_cached_whole() {
+    let model = Fixture::named("qwen3_5").load(&on(Device::Cpu)).unwrap();
+    let mut messages = vec![Message::user("Look.").with_image(file("small.png"))];
+    let tokens = model.chat_tokens(&messages, &ChatOptions::default()).unwrap();
+    let last_row = tokens.iter().rposition(|&token| model.token_text(token) == "<|image_pad|>");
+    ask(&model, &messages).unwrap();
+    messages.extend([Message::assistant("Yes."), Message::user("Well?")]);
+    assert!(ask(&model, &messages).unwrap().usage.cached_tokens > last_row.unwrap());
+}
+
 /// The two prompts have the same tokens, and the third has the first's pixels in another file.
 #[test]
 fn images_are_known_by_their_pixels() {
@@ -109,7 +120,7 @@ fn images_are_known_by_their_pixels() {
 
 /// Eight bits move a logit by about a hundredth. A misplaced weight moves it by about one.
 #[test]
-fn a_quantized_copy_keeps_its_tower() -> Result<(), Error> {
+fn a_quantized_copy_keeps_its_tower() -> Result<()> {
     for fixture in FAMILIES.map(Fixture::named) {
         let folder = fixture.write();
         let (checkpoint, out) = (Checkpoint::open(folder.path()).unwrap(), folder.path().join("8"));
