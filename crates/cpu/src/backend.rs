@@ -187,7 +187,7 @@ impl Backend for CpuBackend {
             let started = self.profile.is_some().then(Instant::now);
             workshop.run(&pass, &node.op, network, angles, out);
             if let Some((profile, started)) = self.profile.as_mut().zip(started) {
-                profile.record_op(&pass, node, (&workshop.caches, &workshop.states), started);
+                profile.record_op(&pass, node, (network, &workshop.caches), started);
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The size of everything that a backend holds. Its costs and its allocations both come from here.
 
 use crate::cache::Layout;
+use crate::kernels::delta::Head;
 use crate::memory::{LINE_FLOATS, REGION_SLACK};
 use crate::ops::heads::Angles;
 use crate::ops::store::PageRows;
@@ -35,11 +36,11 @@ pub struct Plan {
     pub slots: Vec<usize>,
 }
 
-pub fn delta_head(state: State) -> delta::Head {
+pub fn delta_head(state: State) -> Head {
     let State::Delta { key_width, value_width, .. } = state else {
         unreachable!("the builder checked the state");
     };
-    delta::Head { key_width, value_width }
+    Head { key_width, value_width }
 }
 
 impl Plan {
@@ -50,7 +51,7 @@ impl Plan {
                 convolution::slot_floats(channels, taps, tentative)
             }
             State::Delta { value_heads, .. } => {
-                value_heads * delta_head(state).slot_floats(tentative)
+                value_heads * delta::slot_floats(delta_head(state), tentative)
             }
         };
         let layout = |cache| Layout::new(cache, network, limits.kv_format);
@@ -108,7 +109,7 @@ impl Plan {
             Op::Norm(op) => op.input.width,
             Op::Route(op) => experts::route_scratch(op),
             Op::CausalConvolution(op) => convolution::scratch(op),
-            Op::GatedDelta(op) => delta_head(network.states[op.state.index()]).scratch(),
+            Op::GatedDelta(op) => delta::scratch(delta_head(network.states[op.state.index()])),
             Op::Embed(_)
             | Op::Elementwise(_)
             | Op::Combine(_)

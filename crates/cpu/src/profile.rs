@@ -3,10 +3,12 @@
 use crate::cache::PagedCache;
 use crate::kernels::{Kernels, peak};
 use crate::memory::Region;
-use crate::ops::{Pass, Slots};
+use crate::ops::Pass;
 use crate::threads::Threads;
 use kiln_program::op::{Attention, ExpertLinear, Op};
-use kiln_program::{Matrix, Node, OpProfile, PAGE_TOKENS, Peak, Result, StateId, Value};
+use kiln_program::{
+    Matrix, Network, Node, OpProfile, PAGE_TOKENS, Peak, Result, State, StateId, Value,
+};
 use std::collections::{BTreeMap, HashSet};
 use std::hint::black_box;
 use std::time::Instant;
@@ -28,7 +30,7 @@ impl Profile {
         &mut self,
         pass: &Pass,
         node: &Node,
-        (caches, states): (&[PagedCache], &[Slots]),
+        (network, caches): (&Network, &[PagedCache]),
         started: Instant,
     ) {
         let seconds = started.elapsed().as_secs_f64();
@@ -36,8 +38,15 @@ impl Profile {
         let (matrices, outputs) = (node.op.matrices(), node.output.map_or(0, rows));
         let bytes = matrices.iter().map(|matrix| matrix.bytes() as usize).sum();
         let weights: usize = matrices.iter().map(|matrix| matrix.rows() * matrix.columns()).sum();
-        let slot_traffic = |state: StateId| {
-            2 * pass.step.sequences.len() * states[state.index()].slot_floats * size_of::<f32>()
+        let state_work = |state: StateId, flops_for_each: usize| {
+            let floats = match network.states[state.index()] {
+                State::Convolution { channels, taps } => channels * (taps - 1),
+                State::Delta { value_heads, key_width, value_width, .. } => {
+                    value_heads * key_width * value_width
+                }
+            };
+            let bytes = pass.step.sequences.len() * floats * size_of::<f32>();
+            Work { bytes, flops: outputs * floats * flops_for_each }
         };
         let mut work = match &node.op {
             Op::Linear(_) | Op::HeadLinear(_) => Work { bytes, flops: 2 * outputs * weights },
@@ -46,13 +55,8 @@ impl Profile {
                 flops: 2 * outputs * op.chosen() * (weights / op.experts),
             },
             Op::Attention(op) => attention_work(pass, op, &caches[op.cache.index()]),
-            Op::CausalConvolution(op) => {
-                Work { bytes: slot_traffic(op.state), flops: 2 * outputs * op.weight.len() }
-            }
-            Op::GatedDelta(op) => {
-                let flops = 7 * outputs * states[op.state.index()].slot_floats;
-                Work { bytes: slot_traffic(op.state), flops }
-            }
+            Op::CausalConvolution(op) => state_work(op.state, 2),
+            Op::GatedDelta(op) => state_work(op.state, 7),
             _ => Work::default(),
         };
         let values = node.op.inputs().into_iter().chain(node.output);

@@ -23,7 +23,7 @@ const SPIN: Duration = Duration::from_micros(50);
 const PATIENCE: Duration = Duration::from_millis(1);
 
 /// Handing over fewer floats than this costs more than it saves.
-const FLOATS_WORTH_A_THREAD: usize = 8192;
+pub const FLOATS_WORTH_A_THREAD: usize = 8192;
 
 /// Takes an item's index and the thread's scratch.
 type Job<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);

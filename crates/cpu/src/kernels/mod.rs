@@ -13,7 +13,7 @@ macro_rules! vectorised {
     };
 }
 
-mod delta;
+pub mod delta;
 pub mod floats;
 pub mod integers;
 mod math;
@@ -25,7 +25,6 @@ pub mod steps;
 mod turbo;
 
 use crate::simd::{LANES, Simd};
-pub use delta::{DELTA_STRIP, DeltaToken};
 use half::f16;
 use kiln_program::op::NormKind;
 use kiln_program::pick::Sampling;
@@ -68,7 +67,9 @@ kernels! {
     turbo::spread(codec: Codec, head: &mut [f32]);
     turbo::unspread(codec: Codec, head: &mut [f32]);
     turbo::encode(bits: u8, group: &[f32; GROUP]) -> (f16, [u8; GROUP]);
-    delta::advance_delta(state: &mut [f32], token: &DeltaToken, output: &mut [f32]);
+    delta::advance_delta(
+        head: delta::Head, state: &mut [f32], records: &[f32], queries: &[f32], outputs: &mut [f32]
+    );
     sampling::most_likely(logits: &[f32]) -> TokenId;
     sampling::sample(sampling: &Sampling, logits: &mut [f32], scratch: &mut [f32]) -> TokenId;
     peak::stream(bytes: &[u8]) -> f32;

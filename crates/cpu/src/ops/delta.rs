@@ -1,52 +1,33 @@
 //! The gated delta rule, token by token. An item is one value head of one sequence.
 //!
-//! A slot has, for each head, its state and then a record for each tentative row: the normalised
-//! key, the padded value, the decay and beta.
+//! A slot has, for each head, its state and then the record of each tentative row.
 
 use super::{Pass, Slots, scale};
-use crate::kernels::{DELTA_STRIP, DeltaToken, Kernels};
+use crate::kernels::Kernels;
+use crate::kernels::delta::Head;
 use crate::memory::{Divided, carve, carved};
 use crate::threads::Threads;
 use kiln_program::op::{GatedDelta, NormKind};
-use kiln_program::{Activation, SlotId};
+use kiln_program::{Activation, MAX_TENTATIVE, SlotId};
+use std::ops::Range;
 
-#[derive(Clone, Copy)]
-pub struct Head {
-    pub key_width: usize,
-    pub value_width: usize,
+/// The tokens that are prepared at a time. A draft or a replay fits.
+const AT_ONCE: usize = 2 * MAX_TENTATIVE;
+
+/// One head's share of a slot.
+pub fn slot_floats(head: Head, tentative: usize) -> usize {
+    carved(&[head.state_floats() + tentative * head.record_floats()])
 }
 
-impl Head {
-    fn padded_width(self) -> usize {
-        self.value_width.next_multiple_of(DELTA_STRIP)
-    }
+/// A state for tentative rows, then records, queries and outputs.
+fn scratch_parts(head: Head) -> [usize; 4] {
+    let [records, queries, outputs] =
+        [head.record_floats(), head.key_width, head.padded_width()].map(|floats| AT_ONCE * floats);
+    [head.state_floats(), records, queries, outputs]
+}
 
-    fn state_floats(self) -> usize {
-        self.key_width * self.padded_width()
-    }
-
-    fn record_floats(self) -> usize {
-        self.key_width + self.padded_width() + 2
-    }
-
-    pub fn slot_floats(self, tentative: usize) -> usize {
-        carved(&[self.state_floats() + tentative * self.record_floats()])
-    }
-
-    /// A state for tentative rows, a record, a query and an output.
-    fn scratch_parts(self) -> [usize; 4] {
-        [self.state_floats(), self.record_floats(), self.key_width, self.padded_width()]
-    }
-
-    pub fn scratch(self) -> usize {
-        carved(&self.scratch_parts())
-    }
-
-    fn token<'a>(self, query: &'a [f32], record: &'a [f32]) -> DeltaToken<'a> {
-        let (key, rest) = record.split_at(self.key_width);
-        let (value, rest) = rest.split_at(self.padded_width());
-        DeltaToken { query, key, value, decay: rest[0], beta: rest[1] }
-    }
+pub fn scratch(head: Head) -> usize {
+    carved(&scratch_parts(head))
 }
 
 pub fn delta(
@@ -72,30 +53,33 @@ pub fn delta(
             Some(source) => slot.copy_from_slice(unsafe { slots.view(start(source), head_floats) }),
         }
         let (state, saved) = slot.split_at_mut(shape.state_floats());
-        let [draft_state, record, query, result] = carve(scratch, shape.scratch_parts());
-        query.fill(0.0);
-        for record in saved.chunks(shape.record_floats()).take(recurrence.replay) {
-            kernels.advance_delta(state, &shape.token(query, record), result);
-        }
+        let [draft_state, records, queries, results] = carve(scratch, scratch_parts(shape));
+        // Replayed rows have no output, so it does not matter what the queries hold.
+        let replayed = &saved[..recurrence.replay * shape.record_floats()];
+        kernels.advance_delta(shape, state, replayed, queries, results);
 
-        let first_tentative = sequence.rows.end - recurrence.tentative;
-        for row in sequence.rows.clone() {
-            read_token(pass, op, shape, (row, head), query, record);
-            if row == first_tentative {
-                draft_state.copy_from_slice(state);
+        let mut advance = |state: &mut [f32], rows: Range<usize>, records: &mut [f32]| {
+            let records = &mut records[..rows.len() * shape.record_floats()];
+            let tokens =
+                records.chunks_mut(shape.record_floats()).zip(queries.chunks_mut(shape.key_width));
+            for (row, (record, query)) in rows.clone().zip(tokens) {
+                read_token(pass, op, shape, (row, head), query, record);
             }
-            let state = match row.checked_sub(first_tentative) {
-                Some(index) => {
-                    saved[index * record.len()..][..record.len()].copy_from_slice(record);
-                    &mut *draft_state
-                }
-                None => &mut *state,
-            };
-            kernels.advance_delta(state, &shape.token(query, record), result);
-            // SAFETY: this head of this sequence's rows belongs to this item.
-            let out =
-                unsafe { out.part((row * heads + head) * shape.value_width, shape.value_width) };
-            out.copy_from_slice(&result[..shape.value_width]);
+            kernels.advance_delta(shape, state, records, queries, results);
+            for (row, result) in rows.zip(results.chunks(shape.padded_width())) {
+                let width = shape.value_width;
+                // SAFETY: this head of this sequence's rows belongs to this item.
+                unsafe { out.part((row * heads + head) * width, width) }
+                    .copy_from_slice(&result[..width]);
+            }
+        };
+        let tentative = sequence.rows.end - recurrence.tentative..sequence.rows.end;
+        for first in (sequence.rows.start..tentative.start).step_by(AT_ONCE) {
+            advance(state, first..tentative.start.min(first + AT_ONCE), records);
+        }
+        if !tentative.is_empty() {
+            draft_state.copy_from_slice(state);
+            advance(draft_state, tentative, saved);
         }
     });
 }

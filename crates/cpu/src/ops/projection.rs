@@ -10,7 +10,7 @@ use crate::kernels::integers::{self, MOST_ROWS};
 use crate::kernels::steps::PANEL;
 use crate::kernels::{Kernels, Sums};
 use crate::memory::{Divided, Region, carve};
-use crate::threads::Threads;
+use crate::threads::{FLOATS_WORTH_A_THREAD, Threads};
 use crate::weights::{Packed, float_encoding};
 use kiln_program::op::{Affine, ExpertLinear, HeadLinear, Linear, Projection};
 use kiln_program::{Activation, Matrix, Result};
@@ -209,17 +209,22 @@ impl Projector {
         self.batches.clear();
     }
 
+    /// An item is some columns of a batch, whose blocks lie together.
     fn quantize(&mut self, kernels: &dyn Kernels, task: &Task, threads: &mut Threads) {
         let Packed { format, columns, .. } = task.main.weight;
-        let row_bytes = integers::input_bytes(format, columns);
+        let (bytes, groups) =
+            (|columns| integers::input_bytes(format, columns), columns / format.group());
+        let batch_floats = self.sources.len() * columns / self.batches.len();
+        let parts = (batch_floats / FLOATS_WORTH_A_THREAD).clamp(1, threads.count().min(groups));
         let quantized = Divided::new(&mut self.quantized);
-        threads.run(self.batches.len(), &|batch, _| {
-            let inputs = self.batches[batch].inputs.clone();
-            // SAFETY: each input row belongs to one batch.
-            let blocks =
-                unsafe { quantized.part(inputs.start * row_bytes, inputs.len() * row_bytes) };
+        threads.run(self.batches.len() * parts, &|item, _| {
+            let (inputs, part) = (self.batches[item / parts].inputs.clone(), item % parts);
+            let [first, end] = [part, part + 1].map(|part| part * groups / parts * format.group());
+            let start = inputs.start * bytes(columns) + inputs.len() * bytes(first);
+            // SAFETY: these columns of these input rows belong to this item.
+            let blocks = unsafe { quantized.part(start, inputs.len() * bytes(end - first)) };
             for (index, &source) in self.sources[inputs].iter().enumerate() {
-                kernels.quantize(format, &task.input[source..][..columns], blocks, index);
+                kernels.quantize(format, &task.input[source + first..source + end], blocks, index);
             }
         });
     }

@@ -1,3 +1,4 @@
 mod conformance;
 mod identity;
 mod network;
+mod resources;
