@@ -135,8 +135,8 @@ impl Plan {
             + self.step_rows * size_of::<PageRows>()
             + self.projections.bytes()
             + self.attention.bytes();
-        // Beside those that are counted here: weights, activations, media, and the two rooms.
-        let regions = 5 + threads + self.caches.len() + self.slots.len();
+        // Beside those that are counted here: weights, activations, media, and four in the rooms.
+        let regions = 7 + threads + self.caches.len() + self.slots.len();
         let host = regions * REGION_SLACK + threads * STACK_BYTES + nodes().count() * NODE_BYTES;
         let unlimited = u32::MAX as usize;
         Costs {

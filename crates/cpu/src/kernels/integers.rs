@@ -5,18 +5,16 @@
 //! [`crate::planes`], in which lane `row` of vector `index` has columns `4 * index..4 * index + 4`.
 //!
 //! A block of weights is unpacked into registers once, and meets that block of every input row.
-//! The inputs lie as `[block][row]`, in the order that they are read.
 
 use super::Sums;
-use super::math::{abs, round};
+use super::quantize::{Block, Inputs, input_bytes};
 use super::steps::{Bf16, Decoder, F16, F32, e8m0};
 use crate::planes::{self, VECTOR};
-use crate::simd::{E4M3_SHORTFALL, LANES, Quad, SIGNED, Simd};
-use bytemuck::{Pod, Zeroable};
+use crate::simd::{E4M3_SHORTFALL, LANES, SIGNED, Simd};
 use kiln_program::minifloat::E2M1;
 use kiln_program::{FloatType, Format, Plane};
 
-/// The most input rows of a product.
+/// The most input rows of a product. Each has a bit in a mark.
 pub const MOST_ROWS: usize = 48;
 
 /// How far ahead of its use a weight is prefetched, in bytes.
@@ -34,31 +32,6 @@ const E2M1_LEVELS: [u8; 16] = {
     levels
 };
 
-/// Consecutive activations of a row, as `scale * codes`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Block<const QUADS: usize> {
-    codes: [Quad; QUADS],
-    scale: f32,
-    /// Of the codes, for the weights' bias.
-    sum: f32,
-}
-
-// SAFETY: every field is a multiple of four bytes of plain numbers, so there is no padding.
-unsafe impl<const QUADS: usize> Zeroable for Block<QUADS> {}
-// SAFETY: as above.
-unsafe impl<const QUADS: usize> Pod for Block<QUADS> {}
-
-/// Columns in a block: 32, unless the weights' groups are smaller.
-pub fn block_columns(format: Format) -> usize {
-    format.group().min(32)
-}
-
-/// The size of one quantized input row.
-pub fn input_bytes(format: Format, columns: usize) -> usize {
-    columns + columns / block_columns(format) * size_of::<Block<0>>()
-}
-
 /// The size of the scales and biases with which a band's group starts.
 pub fn header_bytes(format: Format) -> usize {
     let bytes = |plane| format.row_bytes(plane, format.group());
@@ -70,44 +43,7 @@ pub struct Product<'a> {
     pub columns: usize,
     /// Whole bands. Their outputs lie side by side in the sums.
     pub bands: &'a [u8],
-    /// All rows, from [`quantize`].
-    pub inputs: &'a [u8],
-}
-
-/// Writes `row` as row `index` of `blocks`, which has room for exactly the rows of one product.
-#[inline(always)]
-pub fn quantize<S: Simd>(simd: S, format: Format, row: &[f32], blocks: &mut [u8], index: usize) {
-    match block_columns(format) {
-        16 => quantize_blocks::<S, 4>(simd, row, bytemuck::cast_slice_mut(blocks), index),
-        _ => quantize_blocks::<S, 8>(simd, row, bytemuck::cast_slice_mut(blocks), index),
-    }
-}
-
-#[inline(always)]
-fn quantize_blocks<S: Simd, const QUADS: usize>(
-    simd: S,
-    row: &[f32],
-    blocks: &mut [Block<QUADS>],
-    index: usize,
-) {
-    let rows = blocks.len() / (row.len() / (4 * QUADS));
-    for (position, numbers) in row.chunks_exact(4 * QUADS).enumerate() {
-        let vectors = numbers.as_chunks().0;
-        let mut peak = simd.splat(1e-30);
-        for vector in vectors {
-            peak = simd.max(abs(simd, simd.load(vector)), peak);
-        }
-        let peak = simd.highest(peak);
-        let (factor, mut sum) = (simd.splat(127.0 / peak), simd.splat(0.0));
-        let block = &mut blocks[position * rows + index];
-        for (codes, pair) in block.codes.as_chunks_mut().0.iter_mut().zip(vectors.chunks_exact(2)) {
-            let low = round(simd, simd.mul(simd.load(&pair[0]), factor));
-            let high = round(simd, simd.mul(simd.load(&pair[1]), factor));
-            *codes = simd.narrow(low, high);
-            sum = simd.add(sum, simd.add(low, high));
-        }
-        (block.scale, block.sum) = (peak * (1.0 / 127.0), simd.sum(sum));
-    }
+    pub inputs: Inputs<&'a [u8], &'a [u64]>,
 }
 
 /// `sums[row][output] = Σ inputs[row][column] * weights[output][column]`.
@@ -132,7 +68,7 @@ fn multiply<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
     product: &Product,
     sums: Sums,
 ) {
-    let rows = product.inputs.len() / input_bytes(product.format, product.columns);
+    let rows = product.inputs.blocks.len() / input_bytes(product.format, product.columns);
     // A constant count keeps the sums in registers.
     match rows {
         1 if S::BLOCKS_REGISTERS => {
@@ -161,8 +97,10 @@ fn bands<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8, cons
     let (mut weights, mut column) = (product.bands, 0);
     let mut totals = [simd.splat(0.0); ROWS];
     let totals = &mut totals[..rows];
+    let blocks: &[Block<QUADS>] = bytemuck::cast_slice(product.inputs.blocks);
+    let remainders: &[Block<QUADS>] = bytemuck::cast_slice(product.inputs.remainders);
     while !weights.is_empty() {
-        let mut inputs: &[Block<QUADS>] = bytemuck::cast_slice(product.inputs);
+        let mut block = 0;
         for _ in 0..groups {
             let scales = group_scales::<S, LARGEST>(simd, format, weights);
             weights = &weights[header..];
@@ -172,13 +110,21 @@ fn bands<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8, cons
                     simd.prefetch(weights.as_ptr().wrapping_add(ahead));
                 }
                 let levels = levels::<S, BITS, QUADS, LARGEST>(simd, &weights[..block_bytes]);
-                let mut left = (&inputs[..rows], &mut *totals);
+                let mut left = (&blocks[block * rows..][..rows], &mut *totals);
                 if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
                     left = add_block::<S, QUADS, LARGEST, 4>(simd, &levels, scales, left);
                     left = add_block::<S, QUADS, LARGEST, 2>(simd, &levels, scales, left);
                 }
                 add_block::<S, QUADS, LARGEST, 1>(simd, &levels, scales, left);
-                (weights, inputs) = (&weights[block_bytes..], &inputs[rows..]);
+                let mut mark = product.inputs.marks[block];
+                while mark != 0 {
+                    let row = (mark.trailing_zeros() as usize).min(ROWS - 1);
+                    let remainder =
+                        (&remainders[block * rows + row..][..1], &mut totals[row..=row]);
+                    add_block::<S, QUADS, LARGEST, 1>(simd, &levels, scales, remainder);
+                    mark &= mark - 1;
+                }
+                (weights, block) = (&weights[block_bytes..], block + 1);
             }
         }
         for (row, total) in totals.iter_mut().enumerate() {

@@ -19,6 +19,7 @@ pub mod integers;
 mod math;
 mod pages;
 pub mod peak;
+pub mod quantize;
 mod rows;
 mod sampling;
 pub mod steps;
@@ -29,8 +30,9 @@ use half::f16;
 use kiln_program::op::NormKind;
 use kiln_program::pick::Sampling;
 use kiln_program::turbo::{Codec, GROUP};
-use kiln_program::{Activation, Format, TokenId};
+use kiln_program::{Activation, TokenId};
 pub use pages::TILE;
+use quantize::Inputs;
 use std::ops::Range;
 
 /// Declares [`Kernels`], and implements each method with the generic function of that name.
@@ -52,7 +54,9 @@ macro_rules! kernels {
 
 kernels! {
     floats::multiply_floats(product: &floats::Product, sums: Sums);
-    integers::quantize(format: Format, row: &[f32], blocks: &mut [u8], index: usize);
+    quantize::quantize(
+        row: &[f32], columns: Range<usize>, inputs: &mut Inputs<&mut [u8], &mut [u64]>, index: usize
+    );
     integers::multiply_integers(product: &integers::Product, sums: Sums);
     math::activate(activation: Activation, numbers: &mut [f32]);
     math::gate(activation: Activation, gates: &mut [f32], ups: &[f32]);

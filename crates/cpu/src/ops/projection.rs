@@ -7,6 +7,7 @@
 use super::{Pass, Rows, add};
 use crate::kernels::floats::{self, Arrangement};
 use crate::kernels::integers::{self, MOST_ROWS};
+use crate::kernels::quantize::{Inputs, block_columns, input_bytes};
 use crate::kernels::steps::PANEL;
 use crate::kernels::{Kernels, Sums};
 use crate::memory::{Divided, Region, carve};
@@ -31,6 +32,7 @@ pub struct Room {
     batches: usize,
     runs: usize,
     quantized_bytes: usize,
+    marks: usize,
 }
 
 impl Room {
@@ -40,14 +42,19 @@ impl Room {
         self.batches = self.batches.max(inputs / MOST_ROWS + runs);
         self.runs = self.runs.max(runs);
         if float_encoding(matrix.format()).is_none() {
-            let row_bytes = integers::input_bytes(matrix.format(), matrix.columns());
-            self.quantized_bytes = self.quantized_bytes.max(inputs * row_bytes);
+            let (format, columns) = (matrix.format(), matrix.columns());
+            self.quantized_bytes = self.quantized_bytes.max(inputs * input_bytes(format, columns));
+            self.marks =
+                self.marks.max((inputs / MOST_ROWS + runs) * columns / block_columns(format));
         }
     }
 
     pub fn bytes(&self) -> usize {
         let places = 2 * self.inputs + self.runs + 1;
-        places * size_of::<usize>() + self.batches * size_of::<Batch>() + self.quantized_bytes
+        places * size_of::<usize>()
+            + self.batches * size_of::<Batch>()
+            + 2 * self.quantized_bytes
+            + self.marks * size_of::<u64>()
     }
 }
 
@@ -55,6 +62,8 @@ impl Room {
 struct Batch {
     /// Which head or expert.
     run: usize,
+    /// Its place in the list.
+    index: usize,
     inputs: Range<usize>,
 }
 
@@ -66,7 +75,8 @@ pub struct Projector {
     batches: Vec<Batch>,
     /// For each expert, where its next input row goes in the lists.
     cursors: Vec<usize>,
-    quantized: Region<u8>,
+    /// Of each batch in turn.
+    quantized: Inputs<Region<u8>, Region<u64>>,
 }
 
 /// What all batches of an op share.
@@ -110,7 +120,11 @@ impl Projector {
             targets: Vec::with_capacity(room.inputs),
             batches: Vec::with_capacity(room.batches),
             cursors: Vec::with_capacity(room.runs + 1),
-            quantized: Region::new(room.quantized_bytes)?,
+            quantized: Inputs {
+                blocks: Region::new(room.quantized_bytes)?,
+                remainders: Region::new(room.quantized_bytes)?,
+                marks: Region::new(room.marks)?,
+            },
         })
     }
 
@@ -179,7 +193,9 @@ impl Projector {
         let border = |index: usize| {
             inputs.start + (index * inputs.len() / count).next_multiple_of(4).min(inputs.len())
         };
-        let batch = |index| Batch { run, inputs: border(index)..border(index + 1) };
+        let first = self.batches.len();
+        let batch =
+            |index| Batch { run, index: first + index, inputs: border(index)..border(index + 1) };
         self.batches.extend((0..count).map(batch));
     }
 
@@ -212,19 +228,30 @@ impl Projector {
     /// An item is some columns of a batch, whose blocks lie together.
     fn quantize(&mut self, kernels: &dyn Kernels, task: &Task, threads: &mut Threads) {
         let Packed { format, columns, .. } = task.main.weight;
-        let (bytes, groups) =
-            (|columns| integers::input_bytes(format, columns), columns / format.group());
+        let (block, bytes) = (block_columns(format), |columns| input_bytes(format, columns));
         let batch_floats = self.sources.len() * columns / self.batches.len();
-        let parts = (batch_floats / FLOATS_WORTH_A_THREAD).clamp(1, threads.count().min(groups));
-        let quantized = Divided::new(&mut self.quantized);
+        let parts =
+            (batch_floats / FLOATS_WORTH_A_THREAD).clamp(1, threads.count().min(columns / block));
+        let Inputs { blocks, remainders, marks } = &mut self.quantized;
+        let (blocks, remainders, marks) =
+            (Divided::new(blocks), Divided::new(remainders), Divided::new(marks));
         threads.run(self.batches.len() * parts, &|item, _| {
-            let (inputs, part) = (self.batches[item / parts].inputs.clone(), item % parts);
-            let [first, end] = [part, part + 1].map(|part| part * groups / parts * format.group());
+            let (Batch { index, inputs, .. }, part) = (&self.batches[item / parts], item % parts);
+            let [first, end] =
+                [part, part + 1].map(|part| part * (columns / block) / parts * block);
             let start = inputs.start * bytes(columns) + inputs.len() * bytes(first);
-            // SAFETY: these columns of these input rows belong to this item.
-            let blocks = unsafe { quantized.part(start, inputs.len() * bytes(end - first)) };
-            for (index, &source) in self.sources[inputs].iter().enumerate() {
-                kernels.quantize(format, &task.input[source + first..source + end], blocks, index);
+            let length = inputs.len() * bytes(end - first);
+            // SAFETY: these columns of this batch belong to this item.
+            let mut part = unsafe {
+                Inputs {
+                    blocks: blocks.part(start, length),
+                    remainders: remainders.part(start, length),
+                    marks: marks.part((index * columns + first) / block, (end - first) / block),
+                }
+            };
+            part.marks.fill(0);
+            for (row, &source) in self.sources[inputs.clone()].iter().enumerate() {
+                kernels.quantize(&task.input[source..][..columns], first..end, &mut part, row);
             }
         });
     }
@@ -284,9 +311,14 @@ impl Projector {
     ) {
         let (Packed { format, columns, .. }, stride) = (weight, panels.len() * PANEL);
         let Some(encoding) = float_encoding(format) else {
-            let row_bytes = integers::input_bytes(format, columns);
-            let inputs =
-                &self.quantized[batch.inputs.start * row_bytes..batch.inputs.end * row_bytes];
+            let (row_bytes, blocks) =
+                (input_bytes(format, columns), columns / block_columns(format));
+            let bytes = batch.inputs.start * row_bytes..batch.inputs.end * row_bytes;
+            let inputs = Inputs {
+                blocks: &self.quantized.blocks[bytes.clone()],
+                remainders: &self.quantized.remainders[bytes],
+                marks: &self.quantized.marks[batch.index * blocks..][..blocks],
+            };
             let bands = weight.panels(panels.start, panels.len());
             let product = integers::Product { format, columns, bands, inputs };
             return kernels.multiply_integers(&product, Sums { numbers: sums, stride });

@@ -7,8 +7,8 @@
 mod pack;
 
 use crate::kernels::floats::{self, Encoding};
-use crate::kernels::integers;
 use crate::kernels::steps::{PANEL, place_in_pairs, place_in_step};
+use crate::kernels::{integers, quantize};
 use crate::memory::{Divided, Region};
 use crate::planes::{self, VECTOR};
 use crate::simd::LANES;
@@ -159,7 +159,7 @@ impl<'a> Packed<'a> {
 
     fn decode_from_band(&self, row: usize, weights: &mut [f32]) {
         let (format, lane, band_bytes) = (self.format, row % LANES, self.panel_bytes / 2);
-        let (bits, quads) = (format.bits(), integers::block_columns(format) / 4);
+        let (bits, quads) = (format.bits(), quantize::block_columns(format) / 4);
         let band = &self.bytes[row / LANES * band_bytes..][..band_bytes];
         let groups = band.chunks(band_bytes / (self.columns / format.group()));
         for (group, weights) in groups.zip(weights.chunks_mut(format.group())) {

@@ -143,6 +143,10 @@ pub fn step(spans: &[Span]) -> Step {
             let seed = sequence * TOKENS + token;
             let seed = if token + wrong < tokens.end { seed } else { !seed };
             step.inputs[0].extend(Random::new(seed as u64).vector(WIDTH, 0.0, 1.0).iter());
+            // Some rows have an outlier, which int8 kernels treat apart.
+            if seed % 3 == 0 {
+                *step.inputs[0].last_mut().unwrap() *= 300.0;
+            }
             step.positions.push([token as u32; 3]);
         }
         let pages = (0..PAGES).map(|page| PageId((page * SEQUENCES + sequence) as u32)).collect();
