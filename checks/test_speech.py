@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
+
 from harness import KILN, Server, serving, user, wait_until
 from recordings import (
     BASE,
@@ -50,6 +52,7 @@ CONTAINERS = {
 }
 # These say how long they are, or show a cut in some other way.
 CUT = ("wav_32_bit", "ogg_vorbis", "ogg_opus_voice", "m4a_index_last", "mp4_video_index_first")
+CUT += ("webm_opus_live", "mp4_fragmented")
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +103,19 @@ def test_each_container_gives_the_same_words(tiny, container, tmp_path):
     heard = transcribe(tiny, encode(container, tmp_path), response_format="verbose_json")
     assert words(heard.text) == words(ANSWERS[TINY]["jfk.wav"])
     assert heard.duration == pytest.approx(11, abs=0.15)
+
+
+def test_headers_that_ffmpeg_does_not_write(tiny, tmp_path):
+    cluster = b"\x1f\x43\xb6\x75"
+    head, *clusters = encode("webm_opus_live", tmp_path).split(cluster)
+    # Chrome gives its clusters no length.
+    unsized = [b"\x01" + b"\xff" * 7 + body[9 - body[0].bit_length() :] for body in clusters]
+    # The flag that announces HE-AAC's extension.
+    m4a = encode("m4a_index_last", tmp_path)
+    flagged = m4a.replace(b"\x12\x08\x56\xe5\x00", b"\x12\x08\x56\xe5\x88")
+    assert unsized and flagged != m4a
+    for audio in (cluster.join([head, *unsized]), flagged):
+        assert words(transcribe(tiny, audio).text) == words(ANSWERS[TINY]["jfk.wav"])
 
 
 @pytest.mark.parametrize("name", WAVS)
@@ -196,7 +212,7 @@ def test_a_quantized_copy_loads_even_without_a_tokenizer(tmp_path):
         assert words(command(folder, audio).stdout.decode()) == words(ANSWERS[TINY]["jfk.wav"])
 
 
-@pytest.mark.parametrize("source", [*CUT, "jfk.flac"])
+@pytest.mark.parametrize("source", [*CUT, "jfk.flac", "jfk.mp3"])
 def test_a_cut_file_is_refused(tiny, source, tmp_path):
     whole = encode(source, tmp_path) if source in CUT else clip(source).read_bytes()
     for length in (30, len(whole) // 2):
@@ -206,7 +222,10 @@ def test_a_cut_file_is_refused(tiny, source, tmp_path):
 def test_what_is_not_audio_is_refused(tiny, tmp_path):
     assert "empty" in refusal(tiny, b"")
     assert "no audio" in refusal(tiny, write_wav(tmp_path / "a", np.zeros(0)))
-    for content in (b"Dear diary,\n" * 999, np.random.default_rng(0).bytes(1 << 18)):
+    flac = clip("jfk.flac").read_bytes()
+    assert "damaged" in refusal(tiny, flac[:400_000] + flac[700_000:])
+    program = Path(sys.executable).read_bytes()
+    for content in (b"Dear diary,\n" * 999, np.random.default_rng(0).bytes(1 << 18), program):
         assert "not audio" in refusal(tiny, content)
     failed = command(TINY, __file__)
     assert (failed.returncode, failed.stdout) == (1, b"")

@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 import transformers
+
 from make_fixtures import fold
 from tiny import speech
 

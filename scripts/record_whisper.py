@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+
 from recordings import BASE, CLIPS, RATE, TINY, WAVS, clip, samples_of
 
 ANSWERS = Path(__file__).parent.parent / "checks/whisper_answers.json"

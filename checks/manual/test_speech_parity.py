@@ -8,6 +8,7 @@ import subprocess
 import time
 
 import pytest
+
 from harness import KILN, serving
 from parity import DEVICES, SEEDS, assert_close
 from record_whisper import ANSWERS, Whisper

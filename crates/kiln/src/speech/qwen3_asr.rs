@@ -31,8 +31,6 @@ const LEAST_SAMPLES: usize = RATE / 2;
 const REPLY_TOKENS: usize = 512;
 const MARKUP_TOKENS: usize = 64;
 
-const LONGEST_PROMPT: usize = 8192;
-
 pub(super) struct Recognizer {
     model: Arc<Qwen3Asr>,
     mel: MelBank,
@@ -62,7 +60,7 @@ impl Recognizer {
         let needed = model.tokens(WINDOW_FRAMES) + REPLY_TOKENS + MARKUP_TOKENS;
         Self {
             mel: MelBank::new(model.mel_bands),
-            prompt_room: context.saturating_sub(needed).clamp(MARKUP_TOKENS, LONGEST_PROMPT),
+            prompt_room: context.saturating_sub(needed).max(MARKUP_TOKENS),
             tokenizer: tokenizer.clone(),
             model,
             end_tokens,

@@ -15,7 +15,8 @@ const EARLIEST_CUT: usize = 20 * RATE;
 /// So much of a pause stays with the speech beside it.
 const MARGIN: usize = RATE / 2;
 
-const SLIVER: usize = RATE / 2;
+/// How much of a neighbour's sound may lie within a border, if a pause half as long follows.
+const SLIVERS: [usize; 3] = [0, RATE / 2, RATE];
 
 /// Places in it are counted in samples from its start.
 pub(super) struct Window<'a> {
@@ -54,17 +55,21 @@ impl<'a> Window<'a> {
     /// pause, so a sliver of the neighbour's sound does not count.
     pub fn tighten(&self, range: Range<usize>) -> Range<usize> {
         let Range { start, end } = range;
-        let sliver = |outside| self.loudness.sound(outside).map_or(0, |_| SLIVER);
-        let before = sliver(start.saturating_sub(FRAME)..start);
-        let after = sliver(end..self.samples.len().min(end + FRAME));
-        let inner = start + before..end.saturating_sub(after);
-        let Some(sound) = self.loudness.sound(inner.clone()) else { return range };
-        let is_pause = |length: usize| length >= MARGIN / 2;
-        let start = match is_pause(sound.start - inner.start) {
-            true => start.max(sound.start.saturating_sub(MARGIN)),
-            false => start,
+        let slivers = |outside| match self.loudness.sound(outside) {
+            Some(_) => &SLIVERS[..],
+            None => &SLIVERS[..1],
         };
-        start..if is_pause(inner.end - sound.end) { end.min(sound.end + MARGIN) } else { end }
+        let later_start = slivers(start.saturating_sub(FRAME)..start).iter().find_map(|&sliver| {
+            let sound = self.loudness.sound(start + sliver..end)?.start;
+            (sound - start > sliver + sliver / 2).then(|| sound.saturating_sub(MARGIN))
+        });
+        let start = start.max(later_start.unwrap_or(0));
+        let after = end..self.samples.len().min(end + FRAME);
+        let earlier_end = slivers(after).iter().find_map(|&sliver| {
+            let sound = self.loudness.sound(start..end.saturating_sub(sliver))?.end;
+            (end - sound > sliver + sliver / 2).then_some(sound + MARGIN)
+        });
+        start..end.min(earlier_end.unwrap_or(end))
     }
 
     /// Seconds from the start of the recording.
@@ -75,4 +80,25 @@ impl<'a> Window<'a> {
 
 pub(crate) fn hash(samples: &[f32]) -> ContentHash {
     ContentHash(Sha256::digest(bytemuck::cast_slice::<f32, u8>(samples)).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn borders_move_to_the_speech_even_from_across_a_pause() {
+        let is_loud = |index: usize| matches!(index / RATE, 0..2 | 5..9 | 12..);
+        let buzz = |index: usize| if is_loud(index) { (index % 2) as f32 } else { 0.0 };
+        let samples: Vec<_> = (0..14 * RATE).map(buzz).collect();
+        let loudness = Loudness::of(&samples);
+        let window = Window { start: 0, samples: &samples, loudness, is_whole: true };
+        let tenths = |range: Range<usize>| range.start * RATE / 10..range.end * RATE / 10;
+        for loose in [30..110, 18..122, 11..129] {
+            assert_eq!(window.tighten(tenths(loose)), tenths(45..95));
+        }
+        for right in [0..90, 48..92, 60..70, 30..40] {
+            assert_eq!(window.tighten(tenths(right.clone())), tenths(right));
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use super::{Error, Result};
 use opus_rs::multistream::{ChannelMappingTable, MultistreamDecoder};
-use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
+use symphonia::core::codecs::audio::well_known::{CODEC_ID_AAC, CODEC_ID_OPUS};
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder};
 use symphonia::core::packet::Packet;
 
@@ -40,7 +40,8 @@ impl Codec {
             Decoder::Opus(Box::new(Opus::new(head)?))
         } else {
             let codecs = symphonia::default::get_codecs();
-            Decoder::Other(codecs.make_audio_decoder(parameters, &Default::default())?)
+            let parameters = aac_core(parameters).unwrap_or_else(|| parameters.clone());
+            Decoder::Other(codecs.make_audio_decoder(&parameters, &Default::default())?)
         };
         Ok(Self { decoder, folded_channels, interleaved: Vec::new(), unmixed: Vec::new() })
     }
@@ -70,6 +71,21 @@ impl Codec {
         self.unmixed.drain(..mono.len() * channels);
         Ok(rate / self.folded_channels)
     }
+}
+
+/// HE-AAC is plain AAC with hints for the top octave, which speech models do not hear anyway.
+fn aac_core(parameters: &AudioCodecParameters) -> Option<AudioCodecParameters> {
+    const PLAIN: u8 = 2;
+    // Five bits of profile, four of rate and four of channels. What follows depends on the profile.
+    let [first, second] = *parameters.extra_data.as_deref()?.first_chunk()?;
+    let (rate_is_listed, channels) = (first & 7 != 7, second >> 3 & 15);
+    let config = match first >> 3 {
+        _ if parameters.codec != CODEC_ID_AAC || !rate_is_listed || channels == 0 => return None,
+        PLAIN => [first, second],
+        5 | 29 => [PLAIN << 3 | first & 7, second & !7],
+        _ => return None,
+    };
+    Some(parameters.clone().with_extra_data(config.into()).clone())
 }
 
 impl Opus {

@@ -19,6 +19,7 @@ pub(super) struct Container<'a> {
     reader: Box<dyn FormatReader + 'a>,
     track: Track,
     folded_channels: usize,
+    pub has_signature: bool,
 }
 
 pub(super) enum Item {
@@ -47,7 +48,7 @@ impl<'a> Container<'a> {
             Cause::Unsupported(cause) if cause.contains("probe") => Error::CutShort,
             cause => cause.into(),
         })?;
-        Ok(Self { track: audio_track(&*reader)?, reader, folded_channels })
+        Ok(Self { track: audio_track(&*reader)?, reader, folded_channels, has_signature })
     }
 
     pub fn codec(&self) -> Result<Codec> {
@@ -73,7 +74,7 @@ impl<'a> Container<'a> {
         let declared = self.declared_seconds()?;
         // Of the chained streams before this one, of its audio, and of its longest track.
         let (mut earlier, mut audio, mut longest) = (0.0, 0.0, 0.0f64);
-        let (mut first, mut packets) = (None, 0u64);
+        let (mut first, mut packets, mut held) = (None, 0u64, 0.0);
         while let Some(item) = self.next_of_any_track()? {
             let Item::Packet(packet) = item else {
                 (earlier, audio, first) = (earlier + audio, 0.0, None);
@@ -87,6 +88,7 @@ impl<'a> Container<'a> {
             if packet.track_id == self.track.id {
                 // A piece of a broadcast does not start at zero.
                 (audio, packets) = (end - *first.get_or_insert(start), packets + 1);
+                held += end - start;
             }
             if earlier + audio > (MAX_HOURS * 3600) as f64 + SLACK {
                 return Err(Error::TooLong);
@@ -97,6 +99,10 @@ impl<'a> Container<'a> {
         }
         if packets == 0 {
             return Err(Error::NoAudio);
+        }
+        // The demuxer passes over frames that fail their checksum.
+        if self.reader.format_info().short_name == "flac" && held < audio - SLACK {
+            return Err(Error::Damaged(format!("{:.1} seconds are lost", audio - held)));
         }
         let ends_as_declared = declared.is_some_and(|declared| audio < declared + SLACK);
         Ok(Survey { seconds: earlier + audio, ends_as_declared })

@@ -40,6 +40,8 @@ pub enum Error {
     Damaged(String),
     #[error("its encoding is not supported ({0}); convert it to WAV or FLAC")]
     Unsupported(String),
+    #[error("it is too short: it holds less than 0.1 seconds of audio")]
+    TooShort,
     #[error("it is too long: the limit is {MAX_HOURS} hours, so split it")]
     TooLong,
     #[error("it cannot be read: {0}")]

@@ -11,6 +11,8 @@ use symphonia::core::units::Duration;
 /// starts with a few.
 const BAD_PACKETS: usize = 8;
 
+const SHORTEST: usize = RATE / 10;
+
 pub struct Recording {
     container: Container<'static>,
     survey: Survey,
@@ -31,10 +33,13 @@ pub struct Recording {
 impl Recording {
     /// Reads through the whole file once, so that most faults show before any work is done.
     pub fn open(mut file: impl Readable + 'static) -> Result<Self> {
-        let mut recording = guarded(|| {
-            let survey = Container::open(&mut file)?.survey()?;
+        let mut has_signature = true;
+        let opened = guarded(|| {
+            let first_look = Container::open(&mut file)?;
+            has_signature = first_look.has_signature;
+            let survey = first_look.survey()?;
             let container = Container::open(file)?;
-            Ok(Self {
+            let mut recording = Self {
                 codec: container.codec()?,
                 container,
                 survey,
@@ -46,12 +51,19 @@ impl Recording {
                 packets: 0,
                 bad_packets: 0,
                 fault: None,
-            })
-        })?;
-        if recording.peek(RATE)?.is_empty() {
-            return Err(recording.fault.unwrap_or(Error::NoAudio));
-        }
-        Ok(recording)
+            };
+            match recording.peek(RATE)?.len() {
+                0 => Err(recording.fault.unwrap_or(Error::NoAudio)),
+                1..SHORTEST => Err(Error::TooShort),
+                _ => Ok(recording),
+            }
+        });
+        // Any large file has bytes somewhere that look like the start of an MP3.
+        opened.map_err(|error| match error {
+            Error::TooLong | Error::Read(_) => error,
+            _ if has_signature => error,
+            _ => Error::UnknownFormat,
+        })
     }
 
     /// Its length by the container's clock, which is within a packet or two of the truth.

@@ -47,9 +47,8 @@ impl<R: Readable> Source<R> {
             | [b'R', b'F', b'6', b'4', .., b'W', b'A', b'V', b'E'] => source.mend_wav()?,
             [b'O', b'g', b'g', b'S', ..] => source.check_last_ogg_page()?,
             [_, _, _, _, b'f', b't', b'y', b'p', ..] => source.check_mp4_boxes()?,
-            [b'f', b'L', b'a', b'C', ..]
-            | [b'I', b'D', b'3', ..]
-            | [0x1a, 0x45, 0xdf, 0xa3, ..] => {}
+            [0x1a, 0x45, 0xdf, 0xa3, ..] => source.check_webm_elements()?,
+            [b'f', b'L', b'a', b'C', ..] | [b'I', b'D', b'3', ..] | [0xff, 0xe0..=0xfe, ..] => {}
             _ => source.has_signature = false,
         }
         source.rewind()?;
@@ -132,6 +131,32 @@ impl<R: Readable> Source<R> {
             }
         }
         if has_index { Ok(()) } else { Err(Error::CutShort) }
+    }
+
+    /// Browsers give no length for the whole or for its clusters, but each block has one.
+    fn check_webm_elements(&mut self) -> Result<()> {
+        const SEGMENT: &[u8] = &[0x18, 0x53, 0x80, 0x67];
+        // A number has one more byte than it has leading zero bits.
+        let number = |bytes: &[u8]| {
+            let width = bytes.first()?.leading_zeros() as usize + 1;
+            bytes.get(..width).filter(|_| width <= 8).map(<[u8]>::to_vec)
+        };
+        let mut start = 0;
+        loop {
+            let header = self.bytes_at(start, 16)?;
+            let Some(id) = number(&header) else { return Ok(()) };
+            let Some(size) = number(&header[id.len()..]) else { return Ok(()) };
+            let unknown = (1 << (7 * size.len())) - 1;
+            let length = size.iter().fold(0, |high, &byte| high << 8 | u64::from(byte)) & unknown;
+            // What has no length is entered, and not skipped.
+            start += (id.len() + size.len()) as u64 + if length == unknown { 0 } else { length };
+            if start > self.length {
+                return Err(Error::CutShort);
+            }
+            if id == SEGMENT && length != unknown {
+                return Ok(());
+            }
+        }
     }
 
     /// Recorders often leave out the flag on the last page, so a cut shows only within a page.

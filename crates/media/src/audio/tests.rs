@@ -61,13 +61,14 @@ fn a_streamed_header_is_believed_only_as_far_as_the_file_goes() {
     for claimed in [0, 0x7fff_f000, 0x8000_0000, u32::MAX] {
         assert_eq!(lengths(claimed), Ok(4000), "{claimed:x}");
     }
-    assert_eq!(lengths(1000), Ok(1000));
+    assert_eq!(lengths(2000), Ok(2000));
     assert_eq!(lengths(8000), Err(Error::CutShort));
 }
 
 #[test]
 fn a_file_that_is_cut_anywhere_is_refused() {
-    let file = wav(INTEGERS, 16, 1, 8000, 100, &[1; 100]);
+    let file = wav(INTEGERS, 16, 1, 1000, 300, &[1; 300]);
+    assert!(decode(file.clone()).is_ok());
     assert!((0..file.len()).all(|end| decode(file[..end].to_vec()).is_err()));
 }
 
@@ -78,6 +79,7 @@ fn each_fault_has_its_own_error() {
     assert_eq!(decode(Vec::new()), Err(Error::Empty));
     assert_eq!(decode(b"%PDF-1.7\n".repeat(99)), Err(Error::UnknownFormat));
     assert_eq!(decode(wav(INTEGERS, 16, 1, 8000, 0, &[])), Err(Error::NoAudio));
+    assert_eq!(decode(wav(INTEGERS, 16, 1, 8000, 0, &[1; 100])), Err(Error::TooShort));
     assert_eq!(decode(wav(INTEGERS, 8, 1, 1000, 0, &five_hours)), Err(Error::TooLong));
     assert!(matches!(decode(wav(FLOATS, 32, 1, 8000, 0, &nan)), Err(Error::Damaged(_))));
     assert!(matches!(decode(wav(INTEGERS, 8, 1, 1, 0, &[0; 9])), Err(Error::Unsupported(_))));

@@ -17,6 +17,9 @@ use kiln_program::{NetworkBuilder, ProgramId, Space, Step, TokenId};
 use serde_json::json;
 use std::sync::Arc;
 
+/// Holds a window, its text and a long prompt. The model's own limit would only waste cache.
+const USUAL_CONTEXT: usize = 4096;
+
 const CONVOLUTIONS: usize = 3;
 
 /// After those of the convolutions: the bands of each token, and where the token is stored.
@@ -161,7 +164,9 @@ pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         chunk_frames,
         scratch,
     };
-    Ok(Outline { speech: Some(Speech::Qwen3Asr(Arc::new(model))), ..outline })
+    let usual = outline.context_length.min(USUAL_CONTEXT);
+    let context_length = source.options.max_context.unwrap_or(usual);
+    Ok(Outline { context_length, speech: Some(Speech::Qwen3Asr(Arc::new(model))) })
 }
 
 fn layer<'a>(module: &Weights<'a>) -> Layer<'a> {

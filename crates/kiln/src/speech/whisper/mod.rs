@@ -16,7 +16,7 @@ use super::{Language, Listener, Segment, Timestamps, TranscribeOptions, Word, pr
 use crate::{Error, Result, ScoredToken};
 use kiln_chat::Tokenizer;
 use kiln_engine::{EncoderJob, Prompt, Request, Source};
-use kiln_media::audio::{FRAME, HeadAttention, MelBank, align};
+use kiln_media::audio::{FRAME, HeadAttention, MelBank, RATE, align};
 use kiln_models::speech::Whisper;
 use kiln_program::TokenId;
 use phrases::Phrase;
@@ -251,10 +251,12 @@ impl Listening {
 impl Attempt {
     /// Real speech often shows one of the signs, but hardly ever two.
     fn is_silence(&self, window: &Window) -> bool {
+        let length = window.samples.len();
         let signs = [
             self.no_speech_probability > NO_SPEECH,
             self.reply.average_logprob() < DOUBTFUL_LOGPROB || self.is_loop(),
-            window.loudness.is_steady(0..window.samples.len()),
+            // A single word can fill a short clip at one level.
+            length >= RATE && window.loudness.is_steady(0..length),
         ];
         signs.into_iter().filter(|&sign| sign).count() >= 2
     }
