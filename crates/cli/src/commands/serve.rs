@@ -9,6 +9,9 @@ Examples:
   kiln serve mlx-community/Qwen3-8B-4bit --max-memory 12GB --kv-cache k8v4
   kiln serve ./my-model --host 0.0.0.0 --api-key SECRET";
 
+/// With less to spare, as in a small container, the server is as frugal as under `--max-memory`.
+const TIGHT_BYTES: u64 = 4_000_000_000;
+
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -47,6 +50,7 @@ pub struct Args {
 
 pub fn main(args: Args) -> anyhow::Result<()> {
     let mut options = args.load.options();
+    let ceiling = kiln::tools::host_ceiling(&options);
     let serving = Options {
         host: args.host,
         port: args.port,
@@ -56,7 +60,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         cors_origins: args.cors_origin,
         allowed_hosts: args.allow_host,
         allowed_media_hosts: args.allow_media_host,
-        memory_ceiling: options.max_memory,
+        memory_ceiling: (options.max_memory.is_some() || ceiling < TIGHT_BYTES).then_some(ceiling),
     };
     options.max_sequences = args.max_num_seqs;
     options.reserved_memory = serving.request_bytes();

@@ -112,6 +112,7 @@ impl Runtime {
             span_rows: built.speech.as_ref().map_or(images.rows, Speech::span_rows),
             two_way_rows: images.two_way_rows,
             sequence_bytes: built.speech.as_ref().map_or(0, |_| speech::HOST_BYTES),
+            has_tower: built.vision.is_ok(),
         };
         let Fit { limits, capacities, plan } = demand.fit(&budget)?;
         progress(Progress::Planned(plan.clone()));

@@ -26,6 +26,12 @@ impl Budget {
         Self::new(system::measure(), device, options)
     }
 
+    /// Before any device is opened.
+    #[cfg(feature = "internal-tools")]
+    pub fn of_host(options: &LoadOptions) -> Self {
+        Self::measure(DeviceMemory::Shared { recommended: None }, options)
+    }
+
     fn new(system: Option<System>, device: DeviceMemory, options: &LoadOptions) -> Self {
         let most_of = |bytes: u64| bytes - bytes / 16;
         let (device_ceiling, recommended) = match device {

@@ -35,6 +35,8 @@ pub(crate) struct Demand<'a> {
     pub two_way_rows: usize,
     /// Host memory that each running sequence holds outside the engine.
     pub sequence_bytes: u64,
+    /// Whether `--text-only` would save anything.
+    pub has_tower: bool,
 }
 
 pub(crate) struct Fit {
@@ -190,7 +192,7 @@ impl Demand<'_> {
         if self.network.matrices().iter().any(|matrix| matrix.format().bits() > 8) {
             remedies.push("a 4-bit copy from `kiln quantize`");
         }
-        if self.span_rows > 0 && self.sequence_bytes == 0 {
+        if self.has_tower {
             remedies.push("--text-only");
         }
         remedies.push("a smaller model");

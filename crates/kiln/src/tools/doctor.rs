@@ -3,7 +3,7 @@
 use crate::load::{self, Processor, Workload};
 use crate::memory::{Budget, format_bytes};
 use crate::{Device, Error, LoadOptions, Progress, Result};
-use kiln_program::{DeviceMemory, Limits, Network};
+use kiln_program::{Limits, Network};
 use std::env::consts::{ARCH, OS};
 use std::path::Path;
 
@@ -20,7 +20,7 @@ pub fn diagnose(
     progress: &dyn Fn(Progress),
 ) -> Result<Diagnosis> {
     let subject = subject(model, options, progress)?;
-    let budget = Budget::measure(DeviceMemory::Shared { recommended: None }, options);
+    let budget = Budget::of_host(options);
     let mut lines = vec![
         format!("kiln {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION")),
         format!("memory: {} is what {}", format_bytes(budget.ceiling), budget.reason),

@@ -13,7 +13,8 @@ pub use kiln_models::hub;
 pub use kiln_program::{OpProfile, Peak};
 pub use perplexity::{Perplexity, perplexity};
 
-use crate::{Error, Progress, Result};
+use crate::memory::Budget;
+use crate::{Error, LoadOptions, Progress, Result};
 use kiln_checkpoint::Checkpoint;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -28,6 +29,11 @@ pub fn quantize(
     let checkpoint = Checkpoint::open(folder).map_err(Error::load)?;
     kiln_models::quantize(&checkpoint, out, quantization, &|at| written(at.done, at.total))
         .map_err(Error::load)
+}
+
+/// The most host memory that the process may take.
+pub fn host_ceiling(options: &LoadOptions) -> u64 {
+    Budget::of_host(options).ceiling
 }
 
 /// Whether `name` is a lone config file, which stands for that shape with random weights.

@@ -27,6 +27,7 @@ fn plan(shape: &str, ceiling: u64, chosen: bool) -> Result<MemoryPlan> {
         span_rows: 0,
         two_way_rows: 0,
         sequence_bytes: 0,
+        has_tower: false,
     };
     let budget =
         Budget { ceiling, reason: "is allowed", chosen, device_ceiling: None, process: GB / 10 };
