@@ -72,7 +72,8 @@ fn conversations_hold_on_the_gpu() {
         assert!(std::env::var_os("KILN_REQUIRE_GPU").is_none(), "{cause}");
         return eprintln!("skipped: {cause}");
     }
-    for fixture in FAMILIES.map(Fixture::named) {
+    // Compiling each model's kernels is slow on a software adapter. checks/manual runs them all.
+    for fixture in ["gemma4_moe", "qwen3_5", "qwen3_vl"].map(Fixture::named) {
         let model = fixture.load(&in_small_steps(Device::Gpu)).unwrap();
         assert_conversation_holds(&fixture, &model, HALF);
     }
