@@ -144,6 +144,11 @@ impl Model {
         Ok(self.0.engine.health()?)
     }
 
+    /// Frees the model's memory now, for every clone. Unfinished and later requests fail.
+    pub fn shut_down(&self) {
+        self.0.engine.shutdown();
+    }
+
     /// One reply, sampled as the model's `generation_config.json` recommends.
     pub fn default_options(&self) -> GenerateOptions {
         GenerateOptions { sampling: self.0.sampling.clone(), ..GenerateOptions::default() }

@@ -110,3 +110,47 @@ fn refuse(status: StatusCode, request: Request) -> ApiError {
     body::discard(request.into_body().into_data_stream());
     ApiError::new(status, message)
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::body::{Body, to_bytes};
+    use hyper::service::Service;
+    use hyper_util::service::TowerToHyperService;
+    use kiln::{Device, LoadOptions};
+    use kiln_models::fixtures::Fixture;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stopped_engine_ends_its_streams_and_turns_health_to_503() {
+        let folder = tempfile::tempdir().unwrap();
+        Fixture::named("qwen3").write(folder.path());
+        let mut load = LoadOptions::default();
+        load.device = Device::Reference;
+        let model = Model::load(folder.path().to_str().unwrap(), &load).unwrap();
+        let options = Options::default();
+        let access = Access::new(&options, [127, 0, 0, 1].into()).unwrap();
+        let router =
+            TowerToHyperService::new(App::new(model.clone(), &options).into_router(access));
+        let send = async |method: &str, path: &str, body: &'static str| {
+            let request = Request::builder().method(method).uri(path).header("host", "localhost");
+            router.call(request.body(Body::from(body)).unwrap()).await.unwrap()
+        };
+        let text = async |body: Body| {
+            String::from_utf8(to_bytes(body, usize::MAX).await.unwrap().into()).unwrap()
+        };
+        let endless =
+            r#"{"prompt": "a", "n": 128, "max_tokens": 9999, "ignore_eos": true, "stream": true}"#;
+
+        assert_eq!(send("GET", "/health", "").await.status(), StatusCode::OK);
+        let stream = send("POST", "/v1/completions", endless).await;
+        assert_eq!(stream.status(), StatusCode::OK);
+        model.shut_down();
+        assert!(text(stream.into_body()).await.contains("the engine was shut down"));
+        for (method, path, body) in [("GET", "/health", ""), ("POST", "/v1/completions", endless)] {
+            let response = send(method, path, body).await;
+            assert_eq!(response.status(), StatusCode::SERVICE_UNAVAILABLE);
+            assert!(text(response.into_body()).await.contains("the engine was shut down"));
+        }
+    }
+}

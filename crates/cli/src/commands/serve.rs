@@ -49,6 +49,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
+    allow_many_connections();
     let mut options = args.load.options();
     let ceiling = kiln::tools::host_ceiling(&options);
     let serving = Options {
@@ -67,4 +68,17 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     // A busy port should not cost a model's load first.
     let server = Server::bind(serving)?;
     Ok(server.serve(load::model(&args.model, &options)?)?)
+}
+
+/// macOS starts a process with 256 file descriptors, fewer than the queue has places.
+fn allow_many_connections() {
+    const WANTED: libc::rlim_t = 4096;
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls touch only `limit`. If either fails, the limit stays as it was.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < WANTED {
+            limit.rlim_cur = WANTED.min(limit.rlim_max);
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
 }
