@@ -5,13 +5,10 @@
 //! step is decoded once for all of them. Every output adds its steps in order.
 
 use super::Sums;
-use super::steps::{Bf16, Decoder, E4m3, F16, F32, Levels, PANEL};
+use super::steps::{Bf16, Decoder, E4m3, F16, F32, GROUP, Levels, PANEL, Staging};
 use crate::simd::Simd;
 use kiln_program::FloatType;
 use std::array::from_fn;
-
-/// Numbers that share a scale.
-pub const GROUP: usize = 32;
 
 /// Two vectors of sums for each row, and two of weights, leave one register for the input.
 const MOST_ROWS: usize = 6;
@@ -164,12 +161,17 @@ impl Sweep<'_> {
         let pieces: [&Piece; PANELS] = from_fn(|panel| &self.pieces[first + panel]);
         let scaled = D::scales(simd, pieces[0].scales, 0).is_some();
         let (groups, length) = if scaled { (self.steps / GROUP, GROUP) } else { (1, self.steps) };
+        let mut staging: [Staging; PANELS] = [[[0; _]; _]; _];
         for group in 0..groups {
+            let mut codes: [&[u8]; PANELS] = [&[]; _];
+            for ((codes, piece), room) in codes.iter_mut().zip(pieces).zip(&mut staging) {
+                *codes = D::group(simd, piece.codes, group, room);
+            }
             let mut totals = Totals::<S, ROWS, PANELS>::zero(simd);
             let ahead = self.prefetch_from + group * length * self.prefetch_stride;
             totals.add_steps::<D>(
                 from_fn(|row| &rows[row][group * length..][..length]),
-                from_fn(|panel| &pieces[panel].codes[group * length * D::STEP_BYTES..]),
+                codes,
                 from_fn(|panel| pieces[panel].upcoming.as_ptr().wrapping_add(ahead)),
                 self.prefetch_stride,
             );

@@ -144,10 +144,14 @@ fn group_scales<S: Simd, const LARGEST: u8>(
     header: &[u8],
 ) -> [S::Floats; 2] {
     if LARGEST == 2 * E2M1_OFFSET {
-        let codes = &header.as_chunks().0[0];
         let scale = match format {
-            Format::Mxfp4 => simd.mul(e8m0(simd, codes), simd.splat(0.5)),
-            _ => simd.mul(simd.load_e4m3(codes), simd.splat(0.5 * E4M3_SHORTFALL)),
+            Format::Mxfp4 => simd.mul(e8m0(simd, &header.as_chunks().0[0]), simd.splat(0.5)),
+            _ => {
+                // The second half of this is codes, and goes unused.
+                let mut halves = [0; VECTOR];
+                simd.store_bits(&mut halves, simd.e4m3_as_f16(&header.as_chunks().0[0]));
+                simd.mul(F16::decode(simd, &halves)[0], simd.splat(0.5 * E4M3_SHORTFALL))
+            }
         };
         return [scale, simd.mul(scale, simd.splat(-f32::from(E2M1_OFFSET)))];
     }

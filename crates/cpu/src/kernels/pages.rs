@@ -1,8 +1,8 @@
 //! Conversions into and out of cache pages, whose layout [`crate::cache`] describes.
 
-use super::floats::{Encoding, GROUP, Piece};
+use super::floats::{Encoding, Piece};
 use super::math::clamp;
-use super::steps::{Decoder, F16, Levels, PANEL};
+use super::steps::{Decoder, F16, GROUP, Levels, PANEL};
 use crate::planes::{self, VECTOR};
 use crate::simd::{LANES, Simd};
 use half::f16;

@@ -6,18 +6,25 @@ use kiln_program::FloatType;
 /// Outputs in a panel.
 pub const PANEL: usize = 2 * LANES;
 
-/// Where in a step an output's number lies.
-pub fn place_in_step(float: FloatType, output: usize) -> usize {
-    if float == FloatType::Bf16 { place_in_pairs(output) } else { output }
-}
+/// Numbers that share a scale.
+pub const GROUP: usize = 32;
 
-/// The order of bf16 and E4M3 numbers, which are quickest to part into the even and the odd ones.
-pub fn place_in_pairs(output: usize) -> usize {
-    output % LANES * 2 + output / LANES
+/// Room for a group of steps as f16.
+pub type Staging = [[u8; 2 * PANEL]; GROUP];
+
+/// Where in a step an output's number lies. Two bf16 share a word: a shift and a mask part them.
+pub fn place_in_step(float: FloatType, output: usize) -> usize {
+    if float == FloatType::Bf16 { output % LANES * 2 + output / LANES } else { output }
 }
 
 pub trait Decoder {
     const STEP_BYTES: usize;
+
+    /// A panel from the start of a group on, as [`Decoder::decode`] takes it.
+    #[inline(always)]
+    fn group<'a, S: Simd>(_: S, panel: &'a [u8], group: usize, _: &'a mut Staging) -> &'a [u8] {
+        &panel[group * GROUP * Self::STEP_BYTES..]
+    }
 
     /// Decodes the step at the start of `bytes`.
     fn decode<S: Simd>(simd: S, bytes: &[u8]) -> [S::Floats; 2];
@@ -69,11 +76,25 @@ impl Decoder for Bf16 {
 }
 
 impl Decoder for E4m3 {
-    const STEP_BYTES: usize = PANEL;
+    const STEP_BYTES: usize = F16::STEP_BYTES;
+
+    /// Two short passes run faster than one long chain from byte to product.
+    #[inline(always)]
+    fn group<'a, S: Simd>(
+        simd: S,
+        panel: &'a [u8],
+        group: usize,
+        room: &'a mut Staging,
+    ) -> &'a [u8] {
+        for (halves, step) in room.iter_mut().zip(&panel.as_chunks().0[group * GROUP..][..GROUP]) {
+            simd.store_bits(halves, simd.e4m3_as_f16(step));
+        }
+        room.as_flattened()
+    }
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, bytes: &[u8]) -> [S::Floats; 2] {
-        simd.load_e4m3_pairs(&bytes.as_chunks().0[0])
+        F16::decode(simd, bytes)
     }
 
     #[inline(always)]

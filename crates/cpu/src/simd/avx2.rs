@@ -33,12 +33,6 @@ fn pinned<const ROWS: usize>(mut sums: __m256i) -> __m256i {
     sums
 }
 
-#[inline]
-#[target_feature(enable = "avx2,f16c")]
-fn e4m3_from_shifted(shorts: __m128i) -> __m256 {
-    _mm256_cvtph_ps(_mm_and_si128(shorts, _mm_set1_epi16(E4M3_IN_F16 as i16)))
-}
-
 /// A loop that the compiler would find too long to unroll.
 macro_rules! unrolled {
     ($index:ident in [$($value:literal)*] below $end:ident $body:block) => {$(
@@ -134,16 +128,9 @@ impl Simd for Avx2 {
         fn store_f16(bytes: &mut [u8; 2 * LANES], vector: __m256) {
             *bytes = bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
         }
-        fn load_e4m3(bytes: &[u8; LANES]) -> __m256 {
-            let shorts = _mm_cvtepi8_epi16(_mm_loadl_epi64(bytes.as_ptr().cast()));
-            e4m3_from_shifted(_mm_slli_epi16::<7>(shorts))
-        }
-        fn load_e4m3_pairs(bytes: &[u8; 2 * LANES]) -> [__m256; 2] {
-            // One multiplication picks a byte, extends its sign and shifts it.
-            let bytes = _mm_loadu_si128(bytes.as_ptr().cast());
-            let even = _mm_maddubs_epi16(_mm_set1_epi16(1 << 7), bytes);
-            let odd = _mm_maddubs_epi16(_mm_set1_epi16(1 << 15), bytes);
-            [e4m3_from_shifted(even), e4m3_from_shifted(odd)]
+        fn e4m3_as_f16(bytes: &[u8; 2 * LANES]) -> __m256i {
+            let shorts = _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes.as_ptr().cast()));
+            _mm256_and_si256(_mm256_slli_epi16::<7>(shorts), _mm256_set1_epi16(E4M3_IN_F16 as i16))
         }
     }
 

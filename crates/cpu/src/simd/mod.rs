@@ -91,10 +91,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn narrow(self, low: Self::Floats, high: Self::Floats) -> [Quad; 4];
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
     fn store_f16(self, bytes: &mut [u8; 2 * LANES], vector: Self::Floats);
-    /// E4M3 numbers divided by [`E4M3_SHORTFALL`]: what their bits mean as part of an f16.
-    fn load_e4m3(self, bytes: &[u8; LANES]) -> Self::Floats;
-    /// The same for the even and the odd bytes, which is quicker on x86.
-    fn load_e4m3_pairs(self, bytes: &[u8; 2 * LANES]) -> [Self::Floats; 2];
+    /// E4M3 numbers divided by [`E4M3_SHORTFALL`], as f16. That only moves their bits.
+    fn e4m3_as_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Bits;
 
     /// For each input and each lane, the exact dot product of the lane's four bytes in each of
     /// `weights` with the input. No weight is above `LARGEST`, and no input is -128.

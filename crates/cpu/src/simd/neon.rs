@@ -82,12 +82,6 @@ fn widen_f16(halves: uint16x8_t) -> Floats {
     [low, high]
 }
 
-#[inline]
-#[target_feature(enable = "neon")]
-fn widen_e4m3(bytes: int8x8_t) -> Floats {
-    widen_f16(vandq_u16(vreinterpretq_u16_s16(vshll_n_s8::<7>(bytes)), vdupq_n_u16(E4M3_IN_F16)))
-}
-
 type Floats = [float32x4_t; 2];
 type Bits = [uint32x4_t; 2];
 
@@ -207,10 +201,11 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
             );
             vst1q_u8(bytes.as_mut_ptr(), halves);
         }
-        fn load_e4m3(bytes: &[u8; LANES]) -> Floats { widen_e4m3(vld1_s8(bytes.as_ptr().cast())) }
-        fn load_e4m3_pairs(bytes: &[u8; 2 * LANES]) -> [Floats; 2] {
-            let int8x8x2_t(even, odd) = vld2_s8(bytes.as_ptr().cast());
-            [widen_e4m3(even), widen_e4m3(odd)]
+        fn e4m3_as_f16(bytes: &[u8; 2 * LANES]) -> Bits {
+            let bytes = vld1q_s8(bytes.as_ptr().cast());
+            let shifted = [vshll_n_s8::<7>(vget_low_s8(bytes)), vshll_high_n_s8::<7>(bytes)];
+            let halves = halves!(vandq_s16(shifted, [vdupq_n_s16(E4M3_IN_F16 as i16); 2]));
+            halves!(vreinterpretq_u32_s16(halves))
         }
     }
 

@@ -134,12 +134,8 @@ impl Simd for Portable {
         *bytes = cast(vector.map(f16::from_f32));
     }
 
-    fn load_e4m3(self, bytes: &[u8; LANES]) -> Floats {
-        self.load_f16(&cast(bytes.map(|byte| (byte as i8 as u16) << 7 & E4M3_IN_F16)))
-    }
-
-    fn load_e4m3_pairs(self, bytes: &[u8; 2 * LANES]) -> [Floats; 2] {
-        [0, 1].map(|parity| self.load_e4m3(&from_fn(|lane| bytes[2 * lane + parity])))
+    fn e4m3_as_f16(self, bytes: &[u8; 2 * LANES]) -> Bits {
+        cast(bytes.map(|byte| (byte as i8 as u16) << 7 & E4M3_IN_F16))
     }
 
     /// Unsigned weights are all below 128, so every format multiplies as signed bytes.

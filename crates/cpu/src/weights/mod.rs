@@ -7,7 +7,7 @@
 mod pack;
 
 use crate::kernels::floats::{self, Encoding};
-use crate::kernels::steps::{PANEL, place_in_pairs, place_in_step};
+use crate::kernels::steps::{GROUP, PANEL, place_in_step};
 use crate::kernels::{integers, quantize};
 use crate::memory::{Divided, Region};
 use crate::planes::{self, VECTOR};
@@ -148,9 +148,8 @@ impl<'a> Packed<'a> {
             }
             Format::Mxfp8 => {
                 for (step, weight) in weights.iter_mut().enumerate() {
-                    let scale = panel.scales[step / floats::GROUP * PANEL + output];
-                    *weight =
-                        e8m0(scale) * e4m3(panel.codes[step * PANEL + place_in_pairs(output)]);
+                    let scale = panel.scales[step / GROUP * PANEL + output];
+                    *weight = e8m0(scale) * e4m3(panel.codes[step * PANEL + output]);
                 }
             }
             _ => self.decode_from_band(row, weights),

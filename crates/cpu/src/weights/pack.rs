@@ -2,7 +2,7 @@
 
 use super::panel_bytes;
 use crate::kernels::integers::header_bytes;
-use crate::kernels::steps::{PANEL, place_in_pairs, place_in_step};
+use crate::kernels::steps::{PANEL, place_in_step};
 use crate::planes::{self, VECTOR};
 use crate::simd::LANES;
 use kiln_program::{FloatType, Format, Matrix, Plane, Result};
@@ -33,7 +33,7 @@ pub fn piece(
             Format::Float(float) => spread::<2>(planes[0], panel, place_in_step(float, output)),
             Format::Mxfp8 => {
                 let (codes, scales) = panel.split_at_mut(PANEL * planes[0].len());
-                spread::<1>(planes[0], codes, place_in_pairs(output));
+                spread::<1>(planes[0], codes, output);
                 spread::<1>(planes[1], scales, output);
             }
             _ => {
