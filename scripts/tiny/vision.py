@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -48,7 +49,7 @@ def tower_sizes(r: Random, heads_key: str = "num_attention_heads") -> Config:
     return {"hidden_size": width, "intermediate_size": r.choice([80, 128]), heads_key: 2}
 
 
-def qwen(r: Random, patch: int, architecture: str, text: Config, **tower: object) -> VisionCase:
+def qwen(r: Random, patch: int, architecture: str, text: Config, **tower: Any) -> VisionCase:
     model_type = text["model_type"].removesuffix("_text")
     vision = {"model_type": model_type, "depth": 3, "patch_size": patch, "in_channels": 3}
     vision |= {"spatial_merge_size": 2, "temporal_patch_size": 2, "num_position_embeddings": 36}
@@ -66,7 +67,7 @@ def qwen(r: Random, patch: int, architecture: str, text: Config, **tower: object
     )
 
 
-def qwen3_vl_decoder(r: Random, model_type: str, **fields: object) -> Config:
+def qwen3_vl_decoder(r: Random, model_type: str, **fields: Any) -> Config:
     text = cases.decoder(r, model_type, head_dim=32, num_hidden_layers=3, **fields)
     rope = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
     return text | {"rope_scaling": rope}
@@ -89,7 +90,7 @@ def qwen3_5(r: Random, patch: int) -> VisionCase:
     return qwen(r, patch, "Qwen3_5", text, deepstack_visual_indexes=[])
 
 
-def gemma4_case(r: Random, patch: int, case: Case, **tower: object) -> VisionCase:
+def gemma4_case(r: Random, patch: int, case: Case, **tower: Any) -> VisionCase:
     vision = {"model_type": "gemma4_vision", "num_hidden_layers": 2, "patch_size": patch}
     vision |= {"num_key_value_heads": 2, "head_dim": r.choice([32, 72]), "pooling_kernel_size": 3}
     vision |= {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
@@ -152,7 +153,8 @@ def companions(case: VisionCase) -> dict[str, Config]:
     settings |= {"eos_token": "<|im_end|>"}
     named = {"extra_special_tokens": NAMED_TOKENS | {"image_token": case.placeholder}}
     template = {"chat_template": TEMPLATE.replace("IMAGE", case.marked or case.placeholder)}
-    files = {"tokenizer_config.json": settings | named | template, "chat_template.json": template}
+    files: dict[str, Config] = {"tokenizer_config.json": settings | named | template}
+    files["chat_template.json"] = template
     if case.model.config["model_type"] == "gemma4":
         others = {"feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"}}
         others |= {"video_processor": {"video_processor_type": "Gemma4VideoProcessor"}}
