@@ -126,7 +126,7 @@ fn pick(row: usize, random: &mut Random) -> Pick {
     Pick {
         allowed: (row % 3 == 2).then(|| mask.collect()),
         edits: vec![Edit { token: TokenId(7), penalty: 1.5, offset: row as f32 }],
-        sampling: (row % 5 != 0).then_some(sampling),
+        sampling: (!row.is_multiple_of(5)).then_some(sampling),
         return_logits: false,
     }
 }

@@ -51,6 +51,22 @@ fn sound_kernels_pass_the_self_test() {
     }
 }
 
+/// A false alarm would keep a model off the GPU. A software adapter takes one case of each odd kind.
+#[test]
+fn sound_kernels_pass_the_self_test_of_every_case() {
+    let Some(device) = open(&options()) else { return };
+    let mut kinds = vec!["encoder and cross", "gather and splice", "k4v3", "head linear", "convol"];
+    for case in kiln_conformance::cases().iter().filter(|case| case.size < Size::Huge) {
+        let kind = kinds.iter().position(|kind| case.name.contains(kind));
+        if kind.map(|index| kinds.remove(index)).is_some() || !super::is_software(&device) {
+            let trial = case.trial().unwrap();
+            let report = device.doctor(Some((&trial.network, &trial.limits))).unwrap();
+            assert!(!report.failed(), "{}: {report}", case.name);
+        }
+    }
+    assert!(kinds.is_empty(), "no case is named like {kinds:?}");
+}
+
 #[test]
 fn a_wrong_kernel_is_replaced_by_its_plainer_variant() {
     let Some(device) = broken("include/tiles.wgsl", "coopLoad<Right>", "coopLoadT<Right>") else {

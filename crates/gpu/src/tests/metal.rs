@@ -77,15 +77,19 @@ fn is_bounded(function: &naga::Function, expression: Handle<Expression>) -> bool
 }
 
 fn statements(block: &naga::Block) -> Vec<&naga::Statement> {
-    let nested = |statement| match statement {
-        &naga::Statement::Block(ref block) => statements(block),
-        naga::Statement::If { accept, reject, .. } => {
-            [statements(accept), statements(reject)].concat()
+    let mut all = Vec::new();
+    for statement in block {
+        match statement {
+            naga::Statement::Block(body) | naga::Statement::Loop { body, .. } => {
+                all.extend(statements(body));
+            }
+            naga::Statement::If { accept, reject, .. } => {
+                all.extend([accept, reject].into_iter().flat_map(statements));
+            }
+            other => all.push(other),
         }
-        naga::Statement::Loop { body, .. } => statements(body),
-        other => vec![other],
-    };
-    block.iter().flat_map(nested).collect()
+    }
+    all
 }
 
 /// The variants that the op cases need on Metal, with and without the optional kernels.

@@ -35,6 +35,10 @@ fn open_with(options: &GpuOptions, templates: Templates) -> Option<GpuDevice> {
     }
 }
 
+fn is_software(device: &GpuDevice) -> bool {
+    device.context.adapter.get_info().device_type == wgpu::DeviceType::Cpu
+}
+
 /// Writes past the test harness, which hides what a passing test prints.
 fn skipped(cause: &str) {
     let thread = std::thread::current();
