@@ -93,7 +93,7 @@ class Tiny:
         generation = {"suppress_tokens": [3, 4], "begin_suppress_tokens": [self.id("endoftext")]}
         self.files = {"config.json": config | ends, "generation_config.json": generation}
         model = transformers.WhisperForConditionalGeneration
-        return model(transformers.WhisperConfig(**config, **ends))
+        return model(transformers.WhisperConfig(**self.files["config.json"]))
 
     def qwen(self) -> Any:
         self.tokenizer.add_tokens(["<asr_text>"])
@@ -144,7 +144,7 @@ class Tiny:
 
     def for_qwen(self, samples: np.ndarray) -> tuple[list[int], Config, str]:
         found = transformers.Qwen3ASRFeatureExtractor()(
-            samples, sampling_rate=RATE, padding=True, return_attention_mask=True
+            samples, sampling_rate=RATE, padding="longest", return_attention_mask=True
         )
         inputs = {"input_features": found["input_features"]}
         inputs["input_features_mask"] = found["attention_mask"]
