@@ -80,7 +80,7 @@ class Tiny:
             self.files["config.json"] = {"model_type": "qwen3_asr", "thinker_config": config}
 
     def id(self, control: str) -> int:
-        return int(self.tokenizer.token_to_id(f"<|{control}|>"))
+        return int(self.tokenizer.get_vocab()[f"<|{control}|>"])
 
     def whisper(self) -> Any:
         config: Config = {"model_type": "whisper", "d_model": 64, "num_mel_bins": 128}
