@@ -1,7 +1,7 @@
 //! The gated delta rule for one head, token by token.
 //!
-//! The state's value columns never mix, so it lies in strips of `[key][STRIP]`. A strip stays in the
-//! first-level cache while all tokens pass through it.
+//! The state's value columns never mix, so it lies in strips of `[key][STRIP]`. A strip stays in
+//! the first-level cache while all tokens pass through it.
 
 use crate::simd::{LANES, Simd};
 

@@ -1,7 +1,7 @@
 //! Rounds activations to int8, in blocks that share a scale.
 //!
-//! Real models have outliers of many times the typical size, which leave the rest of their block only
-//! a few levels. What such a block loses is rounded again, as a second block: its remainder.
+//! Real models have outliers of many times the typical size, which leave the rest of their block
+//! only a few levels. What such a block loses is rounded again, as a second block: its remainder.
 
 use super::math::{abs, round};
 use crate::simd::{LANES, Quad, Simd};

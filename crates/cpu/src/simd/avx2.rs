@@ -78,12 +78,14 @@ impl Simd for Avx2 {
             }
         }
         fn sum(vector: __m256) -> f32 {
-            let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let upper = _mm256_extractf128_ps::<1>(vector);
+            let four = _mm_add_ps(_mm256_castps256_ps128(vector), upper);
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
         fn highest(vector: __m256) -> f32 {
-            let four = _mm_max_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let upper = _mm256_extractf128_ps::<1>(vector);
+            let four = _mm_max_ps(_mm256_castps256_ps128(vector), upper);
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
@@ -152,7 +154,8 @@ impl Simd for Avx2 {
                 for row in 0..ROWS {
                     let quad = _mm256_set1_epi32(bytemuck::cast(inputs[row][index]));
                     let products = if LARGEST == SIGNED {
-                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), _mm256_sign_epi8(quad, weight))
+                        let flipped = _mm256_sign_epi8(quad, weight);
+                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), flipped)
                     } else {
                         _mm256_maddubs_epi16(weight, quad)
                     };

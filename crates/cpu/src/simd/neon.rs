@@ -110,7 +110,10 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
 
     intrinsics! {
         fn prefetch(address: *const u8) {
-            asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            asm!(
+                "prfm pldl1keep, [{0}]",
+                in(reg) address, options(readonly, nostack, preserves_flags),
+            )
         }
 
         fn splat(number: f32) -> Floats { [vdupq_n_f32(number); 2] }
@@ -185,8 +188,9 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         }
         fn narrow(low: Floats, high: Floats) -> [Quad; 4] {
             let (low, high) = (halves!(vcvtq_s32_f32(low)), halves!(vcvtq_s32_f32(high)));
-            let shorts = halves!(vmovn_high_s32([vmovn_s32(low[0]), vmovn_s32(high[0])], [low[1], high[1]]));
-            std::mem::transmute::<int8x16_t, [Quad; 4]>(vmovn_high_s16(vmovn_s16(shorts[0]), shorts[1]))
+            let low = vmovn_high_s32(vmovn_s32(low[0]), low[1]);
+            let high = vmovn_high_s32(vmovn_s32(high[0]), high[1]);
+            std::mem::transmute::<int8x16_t, [Quad; 4]>(vmovn_high_s16(vmovn_s16(low), high))
         }
         fn load_f16(bytes: &[u8; 2 * LANES]) -> Floats {
             widen_f16(vreinterpretq_u16_u8(vld1q_u8(bytes.as_ptr())))
