@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# The checks that CI leaves out. With arguments, it runs only those stages: checks/manual/run.sh gpu
+#
+#   pip install -r checks/requirements.txt torch torchvision transformers accelerate \
+#       'mlx[cpu]' mlx-lm mlx-vlm
+#
+# KILN_DEVICES    the backends to compare, such as reference,cpu,gpu
+# KILN_TEMPLATES  a folder of real chat templates, such as llama.cpp's models/templates
+# KILN_AUDIO      a folder of recordings; see checks/recordings.py
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+# Fresh comparisons with transformers, mlx-lm and mlx-vlm, and the memory ceiling at full size.
+parity() {
+    cargo build --locked --release --bins --examples
+    pytest checks/manual
+}
+
+soak() {
+    cargo build --locked --release
+    scripts/soak.py
+}
+
+# On a hardware GPU the op cases also run at the sizes of the benchmark shapes.
+gpu() {
+    KILN_REQUIRE_GPU=1 cargo test --locked --release -p kiln-gpu -p kiln
+    cargo run --locked --release -- doctor --device gpu
+}
+
+# Installs the committed tree as a user would, and asks it a question from elsewhere.
+installed() {
+    local root
+    root=$(mktemp -d)
+    cargo install --locked --git "file://$PWD" --root "$root" kiln-cli
+    (cd "$root" && bin/kiln run HuggingFaceTB/SmolLM2-135M-Instruct \
+        "What is the capital of France?" --temperature 0 | grep Paris)
+    rm -r "$root"
+}
+
+stages=("$@")
+((${#stages[@]})) || stages=(parity soak gpu installed)
+for stage in "${stages[@]}"; do
+    echo "== $stage"
+    "$stage"
+done
