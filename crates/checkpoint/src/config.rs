@@ -181,6 +181,7 @@ impl<T: Setting> Setting for Vec<T> {
 }
 
 /// Drops a byte order mark, and replaces the words that Python writes for numbers that JSON lacks.
+/// NaN becomes text, so that it is an error only in a field that is read.
 fn standard_json(text: &str) -> String {
     let mut json = String::with_capacity(text.len());
     let (mut in_string, mut escaped) = (false, false);
@@ -188,7 +189,7 @@ fn standard_json(text: &str) -> String {
         json.push(character);
         in_string ^= character == '"' && !escaped;
         escaped = character == '\\' && !escaped;
-        for (word, stand_in) in [("Infinity", "1e308"), ("NaN", "null")] {
+        for (word, stand_in) in [("Infinity", "1e308"), ("NaN", "\"NaN\"")] {
             if !in_string && json.ends_with(word) {
                 json.replace_range(json.len() - word.len().., stand_in);
             }
@@ -211,7 +212,8 @@ mod tests {
         let text = r#"{"limit": [0, Infinity], "loss": NaN, "name": "a \" NaN", "width": 64.0}"#;
         let config = config(&format!("\u{feff}{text}"));
         assert_eq!(config.get::<Vec<f32>>("limit").unwrap(), [0.0, f32::INFINITY]);
-        assert!(!config.has("loss"));
+        let refusal = config.optional::<f32>("loss").unwrap_err().to_string();
+        assert!(refusal.contains("`loss` must be a number, not \"NaN\""), "{refusal}");
         assert_eq!(config.get::<String>("name").unwrap(), "a \" NaN");
         assert_eq!(config.size("width").unwrap(), 64);
     }
