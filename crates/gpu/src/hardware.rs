@@ -29,10 +29,14 @@ pub fn registry(context: &Context, geometry: Geometry) -> Result<Registry> {
     };
     let most_threads = 1 << limits.max_compute_invocations_per_workgroup.ilog2();
     tuning.wide_threads = tuning.wide_threads.min(most_threads);
+    let cooperative_tile = cooperative_tile(context).filter(|_| whole_subgroups);
+    // Mesa 22 has no cooperative matrices, and ends a thread's loops after 65,535 trips in all.
+    // Storing vectors takes a tenth of the trips.
+    tuning.vector_tiles |= tuning.rolled_loops && cooperative_tile.is_none();
     let native = Registry {
         lanes,
         whole_subgroups,
-        cooperative_tile: cooperative_tile(context).filter(|_| whole_subgroups),
+        cooperative_tile,
         workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
         // Kernels count words in 32 bits.
         binding_bytes: (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size))

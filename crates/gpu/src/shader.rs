@@ -130,10 +130,6 @@ impl Templates {
 
 impl Default for Templates {
     fn default() -> Self {
-        if let Ok(dir) = std::env::var("KILN_KERNELS") {
-            let read = |name| std::fs::read_to_string(format!("{dir}/{name}")).unwrap();
-            return Self::new(SOURCES.iter().map(|&(name, _)| (name, read(name))));
-        }
         Self::new(SOURCES.iter().map(|&(name, source)| (name, source.to_owned())))
     }
 }

@@ -109,7 +109,7 @@ impl Tuning {
         }
     }
 
-    /// Measured on an H200.
+    /// The fastest of a small sweep on an H100.
     pub fn nvidia() -> Self {
         Self {
             name: "nvidia".into(),
@@ -118,23 +118,23 @@ impl Tuning {
             vector_tiles: true,
             rolled_loops: false,
             matvec: [
-                [1, 2, 256, 131072],
+                [1, 1, 512, 262144],
                 [2, 2, 256, 65536],
-                [3, 2, 128, 32768],
+                [3, 4, 256, 32768],
                 [5, 2, 128, 32768],
             ]
             .map(matvec)
             .into(),
             matvec_bytes: 24 << 10,
             matmul: vec![
-                matmul([16, 128, 128], [1, 4], 400),
-                matmul([32, 128, 128], [1, 4], 400),
+                matmul([16, 128, 64], [1, 4], 512),
+                matmul([32, 128, 128], [1, 4], 512),
                 matmul([64, 128, 64], [1, 4], 256),
                 matmul([128, 128, 32], [2, 2], 256),
             ],
             expert_matmul: matmul([64, 128, 64], [1, 4], 1),
             rows_per_expert: 2,
-            short_attention: attention([16, 64], [1, 4], [256, 264]),
+            short_attention: attention([16, 64], [1, 4], [256, 256]),
             long_attention: attention([64, 32], [4, 2], [512, 256]),
             held_query_width: 128,
             submit_gigaflops: 4000,

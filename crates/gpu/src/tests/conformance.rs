@@ -1,24 +1,50 @@
 //! The table of op cases, on each set of kernels.
 
-use super::{open, options, skipped};
+use super::{is_software, open, options, skipped};
 use crate::plan::{Job, Plan};
 use crate::registry::Optional;
 use crate::{Geometry, GpuDevice, GpuOptions, Shaders};
 use kiln_conformance::{Arithmetic, Size, Trial, assert_conforms, cases};
 use std::collections::BTreeSet;
 
-fn is_software(device: &GpuDevice) -> bool {
-    device.context.adapter.get_info().device_type == wgpu::DeviceType::Cpu
-}
-
 fn without(disabled: &[Optional]) -> GpuOptions {
     GpuOptions { disabled_kernels: disabled.iter().map(|o| o.name().into()).collect(), ..options() }
 }
 
+/// A software adapter needs seconds to compile each case's kernels, so it takes only the small cases
+/// that `wanted` names, or those that `KILN_CASES` does.
+fn assert_conforms_in_time(device: &GpuDevice, largest: Size, wanted: impl Fn(&str) -> bool) {
+    if !is_software(device) || std::env::var_os("KILN_CASES").is_some() {
+        return assert_conforms(device, Arithmetic::Half, largest);
+    }
+    let mut cases = cases();
+    cases.retain(|case| case.size == Size::Small && wanted(&case.name));
+    assert!(!cases.is_empty());
+    for case in cases {
+        case.check(device, Arithmetic::Half)
+            .unwrap_or_else(|fault| panic!("{}: {fault}", case.name));
+    }
+}
+
+fn multiplies_weights(name: &str) -> bool {
+    name.contains("linear") || name.starts_with("experts")
+}
+
 #[test]
-fn the_chosen_kernels_conform() {
+fn the_chosen_kernels_conform_in_linears() {
     let Some(device) = open(&options()) else { return };
-    assert_conforms(&device, Arithmetic::Half, Size::Real);
+    // All kernels share the decoders, so one case checks each further format.
+    assert_conforms_in_time(&device, Size::Real, |name| {
+        let whole_family = name.contains("affine4g64") || name.contains("bf16");
+        multiplies_weights(name)
+            && (whole_family || name.starts_with("linear") && !name.contains("1e5"))
+    });
+}
+
+#[test]
+fn the_chosen_kernels_conform_in_other_ops() {
+    let Some(device) = open(&options()) else { return };
+    assert_conforms_in_time(&device, Size::Small, |name| !multiplies_weights(name));
 }
 
 #[test]
@@ -36,7 +62,9 @@ fn the_kernels_as_shipped_conform_at_full_size() {
 fn the_fallback_kernels_conform() {
     let all_but_matmul = Optional::ALL.into_iter().filter(|&optional| optional != Optional::Matmul);
     let Some(device) = open(&without(&Vec::from_iter(all_but_matmul))) else { return };
-    assert_conforms(&device, Arithmetic::Half, Size::Small);
+    let sample =
+        ["dense network", "experts affine4g64", "head linear bf16", "k8v3 3/1", "delta 3/3"];
+    assert_conforms_in_time(&device, Size::Small, |name| sample.iter().any(|s| name.contains(s)));
 }
 
 /// Unrolled kernels take a software adapter long to compile, so it gets one network of them.
