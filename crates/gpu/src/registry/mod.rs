@@ -181,6 +181,8 @@ impl Registry {
     pub fn attention(&self, span: Span, width: usize) -> Result<AttentionKernel> {
         /// Wider results than this for each thread would leave the registers.
         const MOST_RESULTS: usize = 64;
+        /// More would need a longer block, and so more memory.
+        const MOST_COLUMN_TEAMS: usize = 4;
         const SMALL_ARRAYS_BYTES: usize = 1024;
         let tiles = self.tiles(Optional::CooperativeAttention);
         let table = self.tuning_for(tiles);
@@ -207,7 +209,7 @@ impl Registry {
             } else if query_teams > 1 {
                 tuning.queries /= 2;
                 tuning.query_teams /= 2;
-                tuning.column_teams *= 2;
+                tuning.column_teams = (2 * column_teams).min(MOST_COLUMN_TEAMS);
             } else if fits && queries <= threads {
                 return Ok(AttentionKernel { tuning, tiles, chunk });
             } else if widest_chunk > 32 {
@@ -236,4 +238,26 @@ impl Registry {
 fn whole_tiles(tuned: tuning::Matmul, side: usize) -> tuning::Matmul {
     let tokens = tuned.tokens.max(tuned.token_teams * side);
     tuning::Matmul { tokens, rows: tuned.rows.max(tuned.row_teams * side), ..tuned }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_table_fits_the_widest_real_heads() {
+        let metal = Registry::metal;
+        let (tuning, cooperative_tile) = (Tuning::nvidia(), Some(16));
+        let nvidia = Registry { tuning, cooperative_tile, workgroup_bytes: 48 << 10, ..metal() };
+        let software = Registry { tuning: Tuning::software(), lanes: 8, ..metal() };
+        for registry in [metal(), nvidia, software] {
+            for span in [Span::Short, Span::Long] {
+                for width in (32..=576).step_by(32) {
+                    let name = &registry.tuning.name;
+                    assert!(registry.attention(span, width).is_ok(), "{name}: {span:?}, {width}");
+                }
+                assert!(registry.attention(span, 4096).is_err());
+            }
+        }
+    }
 }
