@@ -58,6 +58,7 @@ enum Command {
 
 fn main() -> ExitCode {
     return_freed_memory();
+    spare_vulkan_the_display();
     let cli = Cli::parse();
     logging::start(cli.verbose);
     let outcome = match cli.command {
@@ -101,5 +102,14 @@ fn return_freed_memory() {
         libc::mallopt(libc::M_ARENA_MAX, 2);
         libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
+/// With no desktop, Mesa's device-selection layer prints errors as it looks for one.
+fn spare_vulkan_the_display() {
+    let set = |name| std::env::var_os(name).is_some();
+    if cfg!(target_os = "linux") && !set("XDG_RUNTIME_DIR") && !set("MESA_VK_DEVICE_SELECT") {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
 }
