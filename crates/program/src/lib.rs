@@ -2,7 +2,7 @@
 //!
 //! A model family appends [`op`]s to a [`Builder`] once, at load. The result is a [`Network`] of
 //! straight-line programs. A [`Device`] plans kernels and buffers for it and becomes a [`Backend`],
-//! which runs one [`Step`] after another. The [`reference`] backend defines what each op means.
+//! which runs one [`Step`] after another. The [`mod@reference`] backend defines each op.
 
 mod activation;
 mod backend;

@@ -89,7 +89,8 @@ impl Lark<'_> {
             }
             OutputFormat::JsonSchema(schema) => self.json(schema, Unenforceable::Refuse),
             OutputFormat::Regex(pattern) => {
-                Ok(self.rule(&format!("/{}/", llguidance::regex_to_lark(pattern, ""))))
+                // As in a schema's patterns, `\d` and `\w` are ASCII and not all of Unicode.
+                Ok(self.rule(&format!("/{}/", llguidance::regex_to_lark(pattern, "dw"))))
             }
             OutputFormat::Choice(choices) if choices.is_empty() => Err("it has no choices".into()),
             OutputFormat::Choice(choices) => {

@@ -105,7 +105,7 @@ fn each_format_allows_its_texts_and_no_others() {
             vec!["{}", "{\"a\": [1, {}],\"b\":2}"],
             vec!["[]", "{", &spaces],
         ),
-        (OutputFormat::Regex(r" ?\d+/é".into()), vec!["12/é", " 1/é"], vec!["/é", "1/éé"]),
+        (OutputFormat::Regex(r" ?\d+/é".into()), vec!["12/é", " 1/é"], vec!["/é", "1/éé", "５/é"]),
         (
             OutputFormat::Choice(vec!["a".into(), "a\"\n".into()]),
             vec!["a", "a\"\n"],
