@@ -267,3 +267,10 @@ def test_each_model_refuses_the_other_kind_of_request(tiny, plain):
     assert tiny.http.post(ROUTE, files={"language": (None, "en")}).status_code == 400
     other = tiny.http.post(ROUTE, files={"file": b"x"}, data={"model": "other"})
     assert other.json()["error"]["code"] == "model_not_found"
+
+
+def test_the_transcribe_example_prints_timed_segments():
+    example = Path(KILN).parent / "examples/transcribe"
+    printed = subprocess.check_output([example, TINY, clip("jfk.wav")], text=True)
+    assert re.match(r"\[ +0\.\d\d to +\d+\.\d\d\] ", printed), printed
+    assert "my fellow americans" in " ".join(words(printed))
