@@ -27,13 +27,13 @@ struct Stage {
 impl Reporter {
     pub fn loading(&self, progress: Progress) {
         match progress {
-            Progress::Downloading(done, total) => {
+            Progress::Downloading { done, total, .. } => {
                 self.show("downloading", Unit::Bytes, done, total)
             }
-            Progress::Compiling(done, total) => {
+            Progress::Compiling { done, total, .. } => {
                 self.show("compiling kernels", Unit::Count, done, total)
             }
-            Progress::Reading(done, total) => {
+            Progress::Reading { done, total, .. } => {
                 self.show("reading weights", Unit::Bytes, done, total)
             }
             Progress::Planned(plan) => {

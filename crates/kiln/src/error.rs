@@ -2,23 +2,27 @@
 
 use kiln_engine::{Failure, Refusal, Stopped};
 
-/// Why a model did not load or a request did not finish. The message names the cause.
+/// Why a model did not load or a request did not finish. The message names the cause, in
+/// words that may change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The model could not be fetched, read or fitted on the device.
+    /// An option for loading is wrong, or the model could not be fetched, read or fitted on the
+    /// device.
     #[error("{0}")]
     Load(String),
     /// The request is wrong, or asks for something that this model cannot do.
     #[error("{field}: {reason}")]
+    #[non_exhaustive]
     InvalidRequest {
-        /// The option or input at fault.
+        /// The option or input at fault, by its name in OpenAI's API where it has one.
         field: &'static str,
         /// What is wrong with it.
         reason: String,
     },
     /// The prompt leaves no room in the context.
     #[error("prompt is too long: {tokens} tokens > {limit} maximum")]
+    #[non_exhaustive]
     PromptTooLong {
         /// The length of the prompt.
         tokens: usize,
@@ -49,6 +53,8 @@ impl Error {
     }
 }
 
+// These name internal types, so they are no part of the public API.
+#[doc(hidden)]
 impl From<kiln_chat::Error> for Error {
     fn from(error: kiln_chat::Error) -> Self {
         match error {
@@ -58,12 +64,14 @@ impl From<kiln_chat::Error> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<Stopped> for Error {
     fn from(stopped: Stopped) -> Self {
         Self::Stopped(stopped.to_string())
     }
 }
 
+#[doc(hidden)]
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
@@ -73,6 +81,14 @@ impl From<Failure> for Error {
     }
 }
 
+#[doc(hidden)]
+impl From<kiln_media::audio::Error> for Error {
+    fn from(error: kiln_media::audio::Error) -> Self {
+        Self::invalid("file", error)
+    }
+}
+
+#[doc(hidden)]
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {

@@ -16,6 +16,9 @@
 //!
 //! A [`Model`] is cheap to clone and to share between threads, and their requests run in one batch.
 //!
+//! Options, events and errors may gain fields and variants, so start from a default and match with
+//! a wildcard. JSON schemas and template variables are [`serde_json::Value`]s, of version 1.
+//!
 //! What this page documents is stable. The `kiln-*` crates behind it, and the `internal-tools`
 //! feature, are internal and change without notice.
 

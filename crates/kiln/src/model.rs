@@ -8,11 +8,18 @@ use kiln_chat::{ChatTemplate, Guides, Tokenizer};
 use kiln_checkpoint::{Checkpoint, Generation as Defaults};
 use kiln_engine::Engine;
 use kiln_models::vision::NoTower;
+use std::fmt;
 use std::sync::Arc;
 
 /// A model that is ready to serve. Clones share it, and dropping the last one frees its memory.
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Loaded>);
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Model").field(self.info()).finish()
+    }
+}
 
 pub(crate) struct Loaded {
     info: ModelInfo,
@@ -72,6 +79,7 @@ impl Model {
         workload: Workload,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Self> {
+        options.check()?;
         let folder = load::fetch(name, progress)?;
         let checkpoint = Checkpoint::open(&folder).map_err(Error::load)?;
         let tokenizer = Tokenizer::from_folder(&speech::tokenizer_folder(&checkpoint, progress)?)
@@ -94,7 +102,7 @@ impl Model {
             name: name.into(),
             family: built.family.into(),
             device,
-            context_length: plan.context,
+            context_length: plan.context_length,
             vocabulary,
             chats: built.speech.is_none(),
             takes_images: built.vision.is_ok(),

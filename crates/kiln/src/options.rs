@@ -1,6 +1,6 @@
 //! How to load a model, and how to generate with it.
 
-use crate::Sampling;
+use crate::{Error, Result, Sampling};
 use kiln_program::KvFormat;
 use std::fmt;
 use std::str::FromStr;
@@ -21,7 +21,8 @@ pub struct LoadOptions {
     /// The most prompt tokens in one step. Fewer hold up running replies less, and read a prompt
     /// more slowly. By default, what suits the device.
     pub prefill_tokens: Option<usize>,
-    /// A ceiling in bytes on the whole process, its device memory included.
+    /// A ceiling in bytes on the whole process, its device memory included. What the process holds
+    /// when the model loads counts, and so do models that were loaded before.
     pub max_memory: Option<u64>,
     /// Bytes under that ceiling that the caller needs for itself while requests run.
     pub reserved_memory: u64,
@@ -53,7 +54,25 @@ impl Default for LoadOptions {
     }
 }
 
-/// Where a model runs.
+impl LoadOptions {
+    /// The upper limits are far above real use, and keep products of sizes from overflowing.
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, count, least, most) in [
+            ("threads", self.threads, 1, 1024),
+            ("max_context", self.max_context, 2, 1 << 30),
+            ("max_sequences", Some(self.max_sequences), 1, 1 << 16),
+            ("prefill_tokens", self.prefill_tokens, 1, 1 << 16),
+        ] {
+            if let Some(count) = count.filter(|count| !(least..=most).contains(count)) {
+                let range = format!("from {least} to {most}");
+                return Err(Error::Load(format!("{name} must be {range}, not {count}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Where a model runs. Parse it from `auto`, `gpu`, `cpu` or `reference`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
@@ -69,15 +88,17 @@ pub enum Device {
 }
 
 impl FromStr for Device {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(name: &str) -> Result<Self, String> {
+    fn from_str(name: &str) -> Result<Self> {
         match name {
             "auto" => Ok(Self::Auto),
             "gpu" => Ok(Self::Gpu),
             "cpu" => Ok(Self::Cpu),
             "reference" => Ok(Self::Reference),
-            _ => Err(format!("`{name}` is no device: use auto, gpu, cpu or reference")),
+            _ => {
+                Err(Error::Load(format!("`{name}` is no device: use auto, gpu, cpu or reference")))
+            }
         }
     }
 }
@@ -88,10 +109,10 @@ impl FromStr for Device {
 pub struct KvCache(pub(crate) KvFormat);
 
 impl FromStr for KvCache {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(name: &str) -> Result<Self, String> {
-        name.parse().map(Self)
+    fn from_str(name: &str) -> Result<Self> {
+        name.parse().map(Self).map_err(Error::Load)
     }
 }
 

@@ -62,7 +62,7 @@ impl From<kiln::Error> for ApiError {
     fn from(error: kiln::Error) -> Self {
         let with = |status| Self::new(status, error.to_string());
         match &error {
-            kiln::Error::InvalidRequest { field, reason } => Self::invalid(*field, reason),
+            kiln::Error::InvalidRequest { field, reason, .. } => Self::invalid(*field, reason),
             kiln::Error::PromptTooLong { .. } => {
                 with(StatusCode::BAD_REQUEST).with_code("context_length_exceeded")
             }

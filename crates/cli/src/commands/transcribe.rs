@@ -66,7 +66,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     let name = args.file.display();
     let audio = open(&args.file).with_context(|| format!("cannot read {name}"))?;
     let explain = |error| match error {
-        kiln::Error::InvalidRequest { field: "file", reason } => {
+        kiln::Error::InvalidRequest { field: "file", reason, .. } => {
             anyhow!("cannot transcribe {name}: {reason}")
         }
         error => error.into(),

@@ -19,29 +19,46 @@ use std::path::PathBuf;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Progress {
-    /// Bytes fetched from the hub, and their total.
-    Downloading(u64, u64),
+    /// Files are fetched from the hub.
+    #[non_exhaustive]
+    Downloading {
+        /// The bytes so far.
+        done: u64,
+        /// All of them.
+        total: u64,
+    },
     /// The memory that the model is about to take.
     Planned(MemoryPlan),
-    /// GPU kernels compiled and tested, and their total.
-    Compiling(u64, u64),
-    /// Bytes of weights read, and their total.
-    Reading(u64, u64),
+    /// GPU kernels are compiled and tested.
+    #[non_exhaustive]
+    Compiling {
+        /// The kernels so far.
+        done: u64,
+        /// All of them.
+        total: u64,
+    },
+    /// The weights are read.
+    #[non_exhaustive]
+    Reading {
+        /// The bytes so far.
+        done: u64,
+        /// All of them.
+        total: u64,
+    },
+}
+
+impl Progress {
+    pub(crate) fn downloading(at: kiln_checkpoint::Progress) -> Self {
+        Self::Downloading { done: at.done, total: at.total }
+    }
 }
 
 /// The model's folder, downloaded if need be.
 pub fn fetch(name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
-    kiln_models::hub()
-        .resolve(name, &|at| progress(Progress::Downloading(at.done, at.total)))
-        .map_err(Error::load)
+    kiln_models::hub().resolve(name, &|at| progress(Progress::downloading(at))).map_err(Error::load)
 }
 
 pub(crate) fn build(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Built> {
-    if options.max_sequences == 0 || options.max_context.is_some_and(|tokens| tokens < 2) {
-        return Err(Error::load(
-            "a model needs a context of two tokens, and one sequence, at least",
-        ));
-    }
     let (max_context, text_only) = (options.max_context, options.text_only);
     kiln_models::build(checkpoint, &kiln_models::Options { max_context, text_only })
         .map_err(Error::load)

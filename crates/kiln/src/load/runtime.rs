@@ -93,7 +93,7 @@ impl Runtime {
         let mut budget = Budget::measure(device.memory(), options);
         let images = Allowance::new(built, budget.ceiling);
         budget.process = budget.process.saturating_add(images.host_bytes());
-        let prefill_rows = options.prefill_tokens.unwrap_or(processor.prefill_rows).max(1);
+        let prefill_rows = options.prefill_tokens.unwrap_or(processor.prefill_rows);
         let demand = Demand {
             device,
             network,
@@ -121,9 +121,9 @@ impl Runtime {
             device.load(network, &limits, capacity, &|at| {
                 progress(match at {
                     LoadProgress::Kernels { done, total } => {
-                        Progress::Compiling(done as u64, total as u64)
+                        Progress::Compiling { done: done as u64, total: total as u64 }
                     }
-                    LoadProgress::WeightBytes { done, total } => Progress::Reading(done, total),
+                    LoadProgress::WeightBytes { done, total } => Progress::Reading { done, total },
                 });
             })
         };

@@ -160,7 +160,7 @@ impl Demand<'_> {
             total_bytes: layout.fixed() + caches,
             weight_bytes: layout.sum(|costs| costs.weights),
             cache_bytes: caches - bookkeeping,
-            context: limits.context,
+            context_length: limits.context,
             sequences: slots.map_or(limits.sequences, |slots| slots.min(limits.sequences)),
             kv_bytes_per_token: token_pools
                 .clone()

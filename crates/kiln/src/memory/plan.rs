@@ -4,7 +4,8 @@ use super::format_bytes;
 use crate::KvCache;
 use std::fmt;
 
-/// The most memory that a model will take, and what that buys. Its `Display` is a few lines.
+/// The most memory that a model will take, and what that buys. Its `Display` is a few lines
+/// for people, whose wording may change.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryPlan {
@@ -15,7 +16,7 @@ pub struct MemoryPlan {
     /// Pages, recurrent slots, snapshots and encoded images.
     pub cache_bytes: u64,
     /// The most tokens in a prompt and its reply.
-    pub context: usize,
+    pub context_length: usize,
     /// The most sequences that run at once.
     pub sequences: usize,
     /// What one token takes in the pages of all layers.
@@ -32,7 +33,7 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// Says so, with what would help, if the context had to be shortened to fit.
     pub fn shortfall(&self) -> Option<String> {
-        let Self { context, wanted_context, .. } = self;
+        let Self { context_length: context, wanted_context, .. } = self;
         (context < wanted_context).then(|| {
             let compress =
                 if self.kv_cache == KvCache::default() { "--kv-cache k8v4 or " } else { "" };
@@ -56,11 +57,13 @@ impl fmt::Display for MemoryPlan {
             host,
         ]
         .map(format_bytes);
-        let Self { context, sequences, cache_tokens, kv_cache, ceiling_reason, slots, .. } = self;
+        let Self {
+            context_length, sequences, cache_tokens, kv_cache, ceiling_reason, slots, ..
+        } = self;
         writeln!(f, "memory: at most {total} of the {ceiling} that {ceiling_reason}")?;
         writeln!(f, "  weights {weights}, cache {cache}, activations {activations}, host {host}")?;
         let plural = if *sequences == 1 { "" } else { "s" };
-        write!(f, "  context {context} tokens, {sequences} sequence{plural} at a time")?;
+        write!(f, "  context {context_length} tokens, {sequences} sequence{plural} at a time")?;
         write!(f, ", {cache_tokens} tokens of {kv_cache} cache")?;
         if *slots > 0 {
             write!(f, ", {slots} recurrent states")?;

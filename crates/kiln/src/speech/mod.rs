@@ -63,7 +63,7 @@ impl Transcriber {
         tokenizer: &Tokenizer,
         plan: &MemoryPlan,
     ) -> Result<Option<Self>> {
-        let (vocabulary, context) = (built.network.vocabulary(), plan.context);
+        let (vocabulary, context) = (built.network.vocabulary(), plan.context_length);
         let family = match built.speech.clone() {
             None => return Ok(None),
             Some(Speech::Whisper(model)) => {
@@ -93,7 +93,7 @@ pub(crate) fn tokenizer_folder(
     let vocabulary = checkpoint.config().size("n_vocab").ok().filter(|_| !has_own);
     let original = vocabulary.and_then(whisper::original);
     let Some(original) = original else { return Ok(folder.into()) };
-    let report = |at: kiln_checkpoint::Progress| progress(Progress::Downloading(at.done, at.total));
+    let report = |at| progress(Progress::downloading(at));
     kiln_models::hub().resolve_tokenizer(original, &report).map_err(|cause| {
         let folder = folder.display();
         Error::Load(format!("{folder} has no tokenizer.json; copy in that of {original}: {cause}"))
@@ -133,12 +133,6 @@ impl Model {
         };
         let recording = Recording::open(Box::new(audio) as Box<dyn audio::Readable>)?;
         Transcription::start(&self.0.engine, workers, recording, listener, options.translate)
-    }
-}
-
-impl From<audio::Error> for Error {
-    fn from(error: audio::Error) -> Self {
-        Self::invalid("file", error)
     }
 }
 

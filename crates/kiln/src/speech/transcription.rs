@@ -8,6 +8,7 @@ use futures_channel::mpsc::{UnboundedReceiver, unbounded};
 use futures_util::StreamExt;
 use kiln_engine::Engine;
 use kiln_media::audio::Recording;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 
@@ -76,6 +77,12 @@ impl Transcription {
             }
         }
         Err(Error::Failed("this transcription has already ended".into()))
+    }
+}
+
+impl fmt::Debug for Transcription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transcription").field("seconds", &self.seconds).finish_non_exhaustive()
     }
 }
 

@@ -79,7 +79,7 @@ impl Bench {
             Workload { sequences: work.streams, output_rows: work.streams, prefix_cache: false };
         let runtime = Runtime::start(&built, &Drafting::Off, &options, workload, progress)?;
         let plan = &runtime.plan;
-        if plan.context < needed
+        if plan.context_length < needed
             || plan.sequences < work.streams
             || plan.cache_tokens < work.streams * decoded
         {

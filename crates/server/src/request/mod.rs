@@ -43,7 +43,7 @@ impl Spellings {
 
     /// The library's error, in the request's own words.
     pub fn explain(&self, error: kiln::Error) -> ApiError {
-        if let kiln::Error::InvalidRequest { field, reason } = &error
+        if let kiln::Error::InvalidRequest { field, reason, .. } = &error
             && let Some((_, path)) = self.0.iter().find(|(name, _)| name == field)
         {
             return ApiError::invalid(path, reason);

@@ -40,9 +40,12 @@ fn a_chosen_ceiling_is_used_and_never_passed() {
     for ceiling in [5, 6, 8, 16, 32].map(|gigabytes| gigabytes * GB) {
         let plan = plan("dense-8b", ceiling, true).unwrap();
         assert!((ceiling - GB / 100..=ceiling).contains(&plan.total_bytes), "{plan}");
-        assert!(plan.cache_tokens >= plan.context && plan.context >= context, "{plan}");
-        assert_eq!(plan.shortfall().is_some(), plan.context < 40_960);
-        context = plan.context;
+        assert!(
+            plan.cache_tokens >= plan.context_length && plan.context_length >= context,
+            "{plan}"
+        );
+        assert_eq!(plan.shortfall().is_some(), plan.context_length < 40_960);
+        context = plan.context_length;
     }
     assert_eq!(context, 40_960);
 }
@@ -50,9 +53,9 @@ fn a_chosen_ceiling_is_used_and_never_passed() {
 #[test]
 fn by_default_the_machine_keeps_a_share() {
     let tight = plan("dense-8b", 16 * GB, false).unwrap();
-    assert!(tight.total_bytes < 11 * GB && tight.context >= USEFUL_CONTEXT, "{tight}");
+    assert!(tight.total_bytes < 11 * GB && tight.context_length >= USEFUL_CONTEXT, "{tight}");
     let roomy = plan("dense-0.6b", 500 * GB, false).unwrap();
-    assert_eq!((roomy.context, roomy.cache_tokens), (40_960, 2 * 40_960));
+    assert_eq!((roomy.context_length, roomy.cache_tokens), (40_960, 2 * 40_960));
     assert_eq!(roomy.kv_bytes_per_token, 28 * 2 * 8 * 128 * 4);
 }
 
