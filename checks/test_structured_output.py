@@ -9,6 +9,7 @@ import pytest
 
 from harness import serving, user
 from samples import (
+    AGENT_TEXT,
     AGENT_THINKING,
     ANTHROPIC_TOOL,
     CHAT,
@@ -19,6 +20,7 @@ from samples import (
     RESPONSES,
     RESPONSES_TOOL,
     ROUTES,
+    WEATHER,
     WEATHER_SCHEMA,
     asking,
     text_of,
@@ -142,6 +144,33 @@ def test_a_forced_call_works_in_each_api_on_a_model_that_knows_no_tools(smol):
     calls = [chat.choices[0].message.tool_calls[0].function, response.output[0]]
     for arguments in [*(json.loads(call.arguments) for call in calls), message.content[0].input]:
         jsonschema.validate(arguments, WEATHER_SCHEMA)
+
+
+def strict_tool(route, schema):
+    if route == MESSAGES:
+        return {**ANTHROPIC_TOOL, "input_schema": schema, "strict": True}
+    function = {**WEATHER, "parameters": schema, "strict": True}
+    return {"type": "function", **({"function": function} if route == CHAT else function)}
+
+
+@pytest.mark.parametrize("route", CHAT_ROUTES)
+def test_a_strict_tool_leaves_an_answer_free_and_must_be_enforceable(plain, route):
+    reply = plain.post(route, **asking(route, tools=[strict_tool(route, WEATHER_SCHEMA)]))
+    assert text_of(route, reply) == PLAIN_TEXT
+
+    unique = record(days={"type": "array", "uniqueItems": True})
+    refusal = plain.http.post(route, json=asking(route, tools=[strict_tool(route, unique)]))
+    assert refusal.status_code == 400
+    assert "uniqueItems" in refusal.json()["error"]["message"]
+
+
+def test_a_strict_tool_holds_a_call_that_the_model_chose_to_make(agent):
+    # The script asks for the weather in other cities.
+    schema = record(city={"const": "Lima"})
+    request = asking(CHAT, tools=[strict_tool(CHAT, schema)], parallel_tool_calls=False)
+    message = agent.post(CHAT, **request)["choices"][0]["message"]
+    assert message["content"] == AGENT_TEXT
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Lima"}
 
 
 def doubling(levels):

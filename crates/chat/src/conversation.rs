@@ -100,12 +100,15 @@ pub struct Tool {
     pub description: String,
     /// The JSON schema of its arguments; null for a tool that takes none.
     pub parameters: Value,
+    /// Holds calls to their schemas by grammar, also where the model may choose to make none. A
+    /// schema that cannot be enforced in full is then refused.
+    pub strict: bool,
 }
 
 impl Tool {
     /// A tool whose arguments follow the JSON schema `parameters`.
     pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: Value) -> Self {
-        Self { name: name.into(), description: description.into(), parameters }
+        Self { name: name.into(), description: description.into(), parameters, strict: false }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::lark::{Lark, quoted};
+use super::lark::{ANY_TEXT, Lark, quoted};
 use super::schema::{self, DEFINITIONS, Unenforceable, has_only};
 use crate::reply::{Plan, is_bare_key};
 use crate::syntax::{CallSyntax, deepseek, gemma, glm, harmony, mistral, python, tags, xml};
@@ -49,7 +49,7 @@ impl Layout {
     }
 }
 
-/// An expression for one call, or for several if the plan allows that.
+/// An expression for one call, or for several, and for text before them, as the plan allows.
 pub(super) fn expression(lark: &mut Lark, plan: &Plan) -> crate::Result<String> {
     let mut options = Vec::new();
     for tool in &plan.tools {
@@ -58,54 +58,62 @@ pub(super) fn expression(lark: &mut Lark, plan: &Plan) -> crate::Result<String> 
         })?);
     }
     let call = lark.rule(&options.join(" | "));
-    let (open, separator, close) = match plan.syntax {
-        // These models make one call in a turn.
-        CallSyntax::Llama | CallSyntax::Harmony => return Ok(call),
-        CallSyntax::MistralList => (format!("{}[", mistral::CALLS), ", ", "]".into()),
-        CallSyntax::DeepSeek { fenced } => {
-            (deepseek::CALLS.into(), if fenced { "\n" } else { "" }, deepseek::CALLS_END.into())
-        }
-        CallSyntax::Python => {
-            (format!("{}[", python::CALLS), ", ", format!("]{}", python::CALLS_END))
-        }
-        CallSyntax::Hermes | CallSyntax::QwenXml | CallSyntax::Glm { line_breaks: true } => {
-            (String::new(), "\n", String::new())
-        }
-        _ => (String::new(), "", String::new()),
+    let marker = plan.syntax.opening();
+    let opening = if plan.has_free_text() {
+        let text = lark.free_text(plan);
+        lark.text_then(&text, marker)
+    } else {
+        lark.literal(marker)
     };
-    let [open, separator, close] = [&open, separator, &close].map(|text| lark.literal(text));
+    let (open, separator, close): (_, String, String) = match plan.syntax {
+        // These models make one call in a turn.
+        CallSyntax::Llama if plan.has_free_text() => return Ok(format!("({opening})? {call}")),
+        CallSyntax::Llama | CallSyntax::Harmony => return Ok(call),
+        CallSyntax::MistralList => ("[", ", ".into(), "]".into()),
+        CallSyntax::DeepSeek { fenced } => {
+            ("", if fenced { "\n" } else { "" }.into(), deepseek::CALLS_END.into())
+        }
+        CallSyntax::Python => ("[", ", ".into(), format!("]{}", python::CALLS_END)),
+        CallSyntax::Hermes | CallSyntax::QwenXml | CallSyntax::Glm { line_breaks: true } => {
+            ("", format!("\n{marker}"), String::new())
+        }
+        _ => ("", marker.into(), String::new()),
+    };
+    let [open, separator, close] = [open, &separator, &close].map(|text| lark.literal(text));
     let more = if plan.single_call {
         String::new()
     } else {
         format!("({separator} {call}){{0,{}}}", MAX_CALLS - 1)
     };
-    Ok(format!("{open} {call} {more} {close}"))
+    Ok(format!("{opening} {open} {call} {more} {close}"))
 }
 
+/// One call, without the syntax's opening marker.
 fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> Expression {
     let (name, parameters) = (&tool.name, parameters(tool));
     schema::check(&parameters)?;
-    let native = native_arguments(lark, syntax, &parameters)?;
+    let keywords = if tool.strict { Unenforceable::Refuse } else { Unenforceable::Ignore };
+    let native = native_arguments(lark, syntax, &parameters, keywords)?;
     // The parser takes a JSON object in every syntax, for schemas that the native form cannot keep.
     let pick = |native_text, json_text| if native.is_some() { native_text } else { json_text };
     let object = |key: &str| format!("{{\"name\": \"{name}\", \"{key}\": ");
     let (open, close) = match syntax {
         CallSyntax::Hermes => {
-            (format!("{}\n{}", tags::CALL, object("arguments")), format!("}}\n{}", tags::CALL_END))
+            (format!("\n{}", object("arguments")), format!("}}\n{}", tags::CALL_END))
         }
         CallSyntax::Llama => (object("parameters"), "}".into()),
         CallSyntax::MistralList => (object("arguments"), "}".into()),
-        CallSyntax::Mistral { .. } => (format!("{}{name}", mistral::CALLS), String::new()),
+        CallSyntax::Mistral { .. } => (name.clone(), String::new()),
         CallSyntax::QwenXml => (
-            format!("{}\n{}{name}>\n", tags::CALL, xml::FUNCTION),
+            format!("\n{}{name}>\n", xml::FUNCTION),
             format!("{}{}\n{}", pick("", "\n"), xml::FUNCTION_END, tags::CALL_END),
         ),
         CallSyntax::Glm { line_breaks } => {
             let gap = if line_breaks { "\n" } else { "" };
-            (format!("{}{name}{gap}", tags::CALL), tags::CALL_END.into())
+            (format!("{name}{gap}"), tags::CALL_END.into())
         }
         CallSyntax::Gemma => (
-            format!("{}call:{name}{}", gemma::CALL, pick("{", "")),
+            format!("call:{name}{}", pick("{", "")),
             format!("{}{}", pick("}", ""), gemma::CALL_END),
         ),
         CallSyntax::DeepSeek { fenced: true } => (
@@ -132,7 +140,7 @@ fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> Expression {
     }
     let arguments = match native {
         Some(native) => native,
-        None => lark.json(&parameters, Unenforceable::Ignore)?,
+        None => lark.json(&parameters, keywords)?,
     };
     Ok(format!("{open} {arguments} {}", lark.literal(&close)))
 }
@@ -152,6 +160,7 @@ fn native_arguments(
     lark: &mut Lark,
     syntax: CallSyntax,
     parameters: &Value,
+    keywords: Unenforceable,
 ) -> Result<Option<String>, String> {
     let plain = ["type", "properties", "required", "additionalProperties"];
     let is_plain = has_only(parameters, &plain)
@@ -171,7 +180,7 @@ fn native_arguments(
     // Built from the last argument back: what may come first, and what may follow an argument.
     let (mut first, mut following) = (quoted(""), quoted(""));
     for (key, schema) in properties.into_iter().rev() {
-        let value = value(lark, &layout, schema, parameters)?;
+        let value = value(lark, &layout, schema, parameters, keywords)?;
         let Some(value) = value.filter(|_| is_bare_key(key)) else { return Ok(None) };
         let [before, after] = &layout.key;
         let label = lark.literal(&format!("{before}{key}{after}"));
@@ -207,6 +216,7 @@ fn value(
     layout: &Layout,
     schema: &Value,
     parameters: &Value,
+    keywords: Unenforceable,
 ) -> Result<Option<String>, String> {
     if !schema.is_object() {
         return Ok(None);
@@ -223,7 +233,7 @@ fn value(
                     alone[section] = json!(definitions);
                 }
             }
-            let json = lark.json(&alone, Unenforceable::Ignore)?;
+            let json = lark.json(&alone, keywords)?;
             Ok(Some(format!("{json} {}", lark.literal(layout.value_end))))
         }
     }
@@ -236,7 +246,7 @@ fn bare_string(lark: &mut Lark, schema: &Value, marks: [&str; 2]) -> Option<Stri
         return None;
     }
     let Some(options) = schema.get("enum") else {
-        return Some(format!("{} {}", lark.literal(open), lark.text_until(close)));
+        return Some(format!("{} {}", lark.literal(open), lark.text_then(ANY_TEXT, close)));
     };
     let options: Vec<String> =
         options.as_array()?.iter().filter_map(Value::as_str).map(quoted).collect();

@@ -12,6 +12,7 @@ use crate::{Error, OutputFormat, Result};
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 /// The name under which a request's own Lark grammar is included.
 const INCLUDED: &str = "included";
+pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
 /// A grammar being written.
 pub(super) struct Lark<'a> {
@@ -67,19 +68,37 @@ impl Lark<'_> {
         pieces.join(" ")
     }
 
-    /// An expression for any text up to and including `end`.
-    pub fn text_until(&mut self, end: &str) -> String {
+    fn terminal(&mut self, body: &str) -> String {
+        let name = format!("TEXT{}", self.rules.len());
+        self.rules.push(format!("{name}: {body}\n"));
+        self.bytes += body.len();
+        name
+    }
+
+    /// A terminal for what `text` matches and does not spell `marker`.
+    fn text_without(&mut self, text: &str, marker: &str) -> String {
+        self.terminal(&format!("{text} & ~({ANY_TEXT} {} {ANY_TEXT})", quoted(marker)))
+    }
+
+    /// An expression for the terminal `text`, up to and including the first `end`.
+    pub fn text_then(&mut self, text: &str, end: &str) -> String {
         // A line break before the marker is the model's habit, which the parser does not demand.
         let end = end.trim_start();
         let ending = self.literal(end);
         if ending == quoted(end) {
-            return self.rule_with("[lazy]", &format!("/(?s:.*)/ {ending}"));
+            return self.rule_with("[lazy]", &format!("{text} {ending}"));
         }
         // Spelled out, the marker would end the text for the parser but not for the grammar.
-        let spelled = quoted(end);
-        let terminal = format!("TEXT{}", self.rules.len());
-        self.rules.push(format!("{terminal}: /(?s:.*)/ & ~(/(?s:.*)/ {spelled} /(?s:.*)/)\n"));
-        format!("{terminal} {ending}")
+        format!("{} {ending}", self.text_without(text, end))
+    }
+
+    /// A terminal for any text whose start the parser would not take for thinking or a call.
+    pub fn free_text(&mut self, plan: &Plan) -> String {
+        let thinking = plan.thinking.filter(|_| plan.start == Start::Turn).map(|tags| tags.open);
+        let bare_call = (plan.syntax == CallSyntax::Llama).then_some("{");
+        let barred = (thinking.into_iter().chain(bare_call))
+            .map(|start| format!(r" & ~(/\s*/ {} {ANY_TEXT})", quoted(start)));
+        self.terminal(&format!("{ANY_TEXT}{}", barred.collect::<String>()))
     }
 
     fn format(&mut self, format: &OutputFormat) -> std::result::Result<String, String> {
@@ -96,10 +115,7 @@ impl Lark<'_> {
             OutputFormat::Choice(choices) => {
                 // As one terminal, any number of choices is one item to the parser.
                 let choices: Vec<String> = choices.iter().map(|choice| quoted(choice)).collect();
-                let terminal = format!("CHOICE: {}\n", choices.join(" | "));
-                self.bytes += terminal.len();
-                self.rules.push(terminal);
-                Ok("CHOICE".into())
+                Ok(self.terminal(&choices.join(" | ")))
             }
             OutputFormat::Lark(grammar) => {
                 self.bytes += grammar.len();
@@ -124,7 +140,7 @@ pub(super) fn quoted(text: &str) -> String {
 
 /// The request's field that a fault of the whole grammar is blamed on.
 pub(super) fn field(plan: &Plan) -> &'static str {
-    if plan.must_call { "tools" } else { "response_format" }
+    if plan.must_call || plan.format.is_none() { "tools" } else { "response_format" }
 }
 
 /// The grammar of a constrained reply. Its thinking is left out: one token that no model has
@@ -133,11 +149,14 @@ pub(super) fn grammar(plan: &Plan, vocabulary: &Vocabulary) -> Result<TopLevelGr
     let mut lark = Lark { vocabulary, rules: Vec::new(), bytes: 0 };
     let is_harmony = plan.syntax == CallSyntax::Harmony;
     let format = plan.format.as_ref().filter(|_| !plan.must_call);
+    let header = if is_harmony { lark.literal(harmony::ANSWER) } else { String::new() };
     let mut answers = Vec::new();
     if let Some(format) = format {
         let body = lark.format(format).map_err(|reason| Error::request(field(plan), reason))?;
-        let header = if is_harmony { lark.literal(harmony::ANSWER) } else { String::new() };
         answers.push(format!("{header} {body}"));
+    } else if plan.has_free_text() {
+        let text = lark.free_text(plan);
+        answers.push(format!("{header} {}", lark.text_without(&text, plan.syntax.opening())));
     }
     if !plan.tools.is_empty() {
         answers.push(calls::expression(&mut lark, plan)?);

@@ -109,7 +109,12 @@ impl Plan {
 
     /// Whether a grammar holds the answer.
     pub fn is_constrained(&self) -> bool {
-        self.must_call || self.format.is_some()
+        self.must_call || self.format.is_some() || self.tools.iter().any(|tool| tool.strict)
+    }
+
+    /// Whether the answer may be any text, and calls may follow that.
+    pub fn has_free_text(&self) -> bool {
+        !self.must_call && self.format.is_none()
     }
 
     pub fn tool(&self, name: &str) -> Option<&Tool> {

@@ -242,6 +242,58 @@ fn a_required_call_keeps_the_model_s_own_notation() {
     }
 }
 
+fn with_strict_tools() -> ChatOptions {
+    let mut options = with_tools();
+    options.tools[0].strict = true;
+    options
+}
+
+#[test]
+fn a_strict_tool_leaves_text_free_and_holds_the_calls_after_it() {
+    let call = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"\", \"days\": 3}}\n</tool_call>";
+    for with_markers in [true, false] {
+        let model = Model::with_tokenizer(&thinker(), byte_tokenizer(with_markers));
+        let guided = Guided::new(&model, &with_strict_tools());
+        for text in ["", "No <tool_cal> is needed.\n", "<think>Hm</think>\n\nÉ {", "A <b"] {
+            assert!(guided.allows(text), "{text}");
+            assert!(guided.allows(&format!("{text}{call}\n{call}")), "{text}");
+            assert!(!guided.allows(&format!("{text}{}", call.replace('3', "0"))), "{text}");
+        }
+    }
+    let model = Model::new(&syntax_template("llama"));
+    let guided = Guided::new(&model, &with_strict_tools());
+    let call = r#"{"name": "weather", "parameters": {"city": "", "days": 3}}"#;
+    assert!(guided.allows(call) && guided.allows(&format!("<|python_tag|>{call}")));
+    assert!(guided.allows("Sunny.") && !guided.allows(&format!(" {}", call.replace('3', "0"))));
+}
+
+#[test]
+fn a_strict_tool_is_enforced_in_every_syntax() {
+    let mut options = with_strict_tools();
+    options.tools.truncate(1);
+    options.thinking_budget = Some(2);
+    for (syntax, _) in samples() {
+        let model = Model::new(&syntax_template(syntax));
+        let guided = Guided::new(&model, &options);
+        let (texts, calls): (Vec<_>, Vec<_>) =
+            (0..24).map(|seed| guided.sample(seed)).partition(|reply| reply.calls.is_empty());
+        assert!(!texts.is_empty() && !calls.is_empty(), "{syntax}");
+        let calls = calls.iter().flat_map(|reply| &reply.calls);
+        calls.for_each(|(_, arguments)| assert_fits_weather(arguments));
+    }
+}
+
+#[test]
+fn a_strict_schema_that_cannot_be_enforced_is_refused() {
+    let mut options = with_strict_tools();
+    options.tools[0].parameters["$defs"]["area"]["uniqueItems"] = true.into();
+    for syntax in ["hermes", "xml"] {
+        let model = Model::new(&syntax_template(syntax));
+        let error = guide(&model, &model.plan(&options)).err().unwrap().to_string();
+        assert!(error.starts_with("tools: ") && error.contains("uniqueItems"), "{error}");
+    }
+}
+
 #[test]
 fn a_format_with_automatic_tools_allows_either() {
     let mut options = with_tools();

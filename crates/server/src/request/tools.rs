@@ -15,7 +15,9 @@ pub fn function_tool(function: &Object, schema_key: &str) -> Result<Tool> {
         return Err(function.invalid("name", "must not be empty"));
     }
     let schema = function.optional::<Object>(schema_key)?.map_or(Value::Null, |it| it.to_value());
-    Ok(Tool::new(name, function.or_default::<String>("description")?, schema))
+    let mut tool = Tool::new(name, function.or_default::<String>("description")?, schema);
+    tool.strict = function.or_default("strict")?;
+    Ok(tool)
 }
 
 /// OpenAI's `tool_choice` and `parallel_tool_calls`, once the tools have been read.
