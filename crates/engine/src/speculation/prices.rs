@@ -8,7 +8,9 @@ const CPU_ROW_PER_BYTE: f32 = 0.25;
 
 /// Each row also has attention and logits of its own, whatever the weights.
 const LEAST_CPU_ROW: f32 = 0.25;
-const GPU_ROW: f32 = 0.1;
+
+/// Five rows took about twice as long as one on an H100.
+const GPU_ROW: f32 = 0.2;
 const GPU_STALL: f32 = 0.2;
 
 /// Rows come to share their experts, and to fill wider kernels.
