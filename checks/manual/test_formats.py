@@ -63,10 +63,8 @@ def assert_agreement(folder, devices):
         assert_close("prefill", found, expected, device)
 
 
-def test_a_copy_by_mlx_lm_matches_mlx_lm(mlx_copy, settings):
-    # Below 4 bits this small model magnifies any rounding: mlx-lm itself moves by 0.1 to 0.7 nats
-    # if its activations are rounded to int8. The op cases cover those formats on the CPU.
-    assert_agreement(mlx_copy, [d for d in DEVICES if d != "cpu" or settings["bits"] >= 4])
+def test_a_copy_by_mlx_lm_matches_mlx_lm(mlx_copy):
+    assert_agreement(mlx_copy, DEVICES)
 
 
 def test_mlx_lm_agrees_on_a_copy_by_kiln(kiln_copy):

@@ -30,7 +30,7 @@ use half::f16;
 use kiln_program::op::NormKind;
 use kiln_program::pick::Sampling;
 use kiln_program::turbo::{Codec, GROUP};
-use kiln_program::{Activation, TokenId};
+use kiln_program::{Activation, Format, TokenId};
 pub use pages::TILE;
 use quantize::Inputs;
 use std::ops::Range;
@@ -55,7 +55,8 @@ macro_rules! kernels {
 kernels! {
     floats::multiply_floats(product: &floats::Product, sums: Sums);
     quantize::quantize(
-        row: &[f32], columns: Range<usize>, inputs: &mut Inputs<&mut [u8], &mut [u64]>, index: usize
+        format: Format, row: &[f32], columns: Range<usize>,
+        inputs: &mut Inputs<&mut [u8], &mut [u64]>, index: usize
     );
     integers::multiply_integers(product: &integers::Product, sums: Sums);
     math::activate(activation: Activation, numbers: &mut [f32]);

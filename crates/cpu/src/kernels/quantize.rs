@@ -9,9 +9,12 @@ use bytemuck::{Pod, Zeroable};
 use kiln_program::Format;
 use std::ops::Range;
 
-/// An outlier is so many times the mean magnitude of its row. On SmolLM2 this halves the error of
-/// the logprobs, for a tenth more time in prefill.
-const OUTLIER_RATIO: f32 = 12.0;
+/// An outlier is so many times the mean magnitude of its row. On SmolLM2, 12 halves the error of the
+/// logprobs for a tenth more time in prefill. Weights of two bits magnify that error tenfold and
+/// more, so with them every block keeps its remainder.
+fn outlier_ratio(format: Format) -> f32 {
+    if format.bits() == 2 { 0.0 } else { 12.0 }
+}
 
 /// Consecutive activations of a row, as `scale * codes`.
 #[derive(Clone, Copy)]
@@ -48,10 +51,11 @@ pub struct Inputs<Bytes, Marks> {
     pub marks: Marks,
 }
 
-/// Writes some `columns` of `row` as row `index`. The marks start cleared.
+/// Writes some `columns` of `row` as row `index`, for weights of `format`. The marks start cleared.
 #[inline(always)]
 pub fn quantize<S: Simd>(
     simd: S,
+    format: Format,
     row: &[f32],
     columns: Range<usize>,
     inputs: &mut Inputs<&mut [u8], &mut [u64]>,
@@ -63,8 +67,8 @@ pub fn quantize<S: Simd>(
             *size = simd.add(*size, abs(simd, simd.load(vector)));
         }
     }
-    let bound = OUTLIER_RATIO * simd.sum(simd.add(sizes[0], sizes[1])) / row.len() as f32;
-    match columns.len() / inputs.marks.len() {
+    let bound = outlier_ratio(format) * simd.sum(simd.add(sizes[0], sizes[1])) / row.len() as f32;
+    match block_columns(format) {
         16 => quantize_blocks::<S, 4>(simd, &row[columns], bound, inputs, index),
         _ => quantize_blocks::<S, 8>(simd, &row[columns], bound, inputs, index),
     }

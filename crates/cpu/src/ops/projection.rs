@@ -251,7 +251,8 @@ impl Projector {
             };
             part.marks.fill(0);
             for (row, &source) in self.sources[inputs.clone()].iter().enumerate() {
-                kernels.quantize(&task.input[source..][..columns], first..end, &mut part, row);
+                let numbers = &task.input[source..][..columns];
+                kernels.quantize(format, numbers, first..end, &mut part, row);
             }
         });
     }
