@@ -24,6 +24,9 @@ pub(crate) const COMPANIONS: [&str; 9] = [
     "processor_config.json",
 ];
 
+/// What stands for [`TOKENIZER`] in a model that lacks it, as Qwen3-ASR does.
+pub(crate) const TOKENIZER_PARTS: [&str; 2] = ["vocab.json", "merges.txt"];
+
 /// The names of a folder's files. A link to nothing is not a file.
 pub(crate) fn names_in(folder: &Path) -> Result<BTreeSet<String>> {
     let entries = std::fs::read_dir(folder).at(folder)?.flatten();

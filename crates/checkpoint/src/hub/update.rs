@@ -51,7 +51,10 @@ impl<'a> Update<'a> {
     /// Fetches the small files and those weights, and only then shows them in the snapshot.
     pub fn finish(self, weights: &[String], progress: &dyn Fn(Progress)) -> Result<PathBuf> {
         let (Self { client, repository, .. }, commit) = (&self, &self.listing.commit);
-        let companions = files::COMPANIONS.into_iter().filter(|file| self.is_missing(file));
+        let has_tokenizer = self.listing.files.contains(files::TOKENIZER);
+        let parts = files::TOKENIZER_PARTS.into_iter().filter(|_| !has_tokenizer);
+        let companions =
+            files::COMPANIONS.into_iter().chain(parts).filter(|file| self.is_missing(file));
         // A weight file that was damaged on disk is fetched again.
         let is_unreadable =
             |file: &&String| tensors::open_all(&self.snapshot, slice::from_ref(file)).is_err();
@@ -68,7 +71,7 @@ impl<'a> Update<'a> {
         for remote in self.fetched.iter().chain(&remotes) {
             repository.link(commit, &remote.file, &remote.blob)?;
         }
-        if !self.listing.files.contains(files::TOKENIZER) {
+        if !has_tokenizer {
             repository.note_no_tokenizer(commit)?;
         }
         repository.set_revision(&client.name.revision, commit)?;

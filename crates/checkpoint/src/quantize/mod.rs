@@ -148,7 +148,8 @@ fn split(mut entries: &[Entry], most: u64) -> Vec<&[Entry]> {
 /// The tokenizer, templates, other configs and the licence.
 fn travels_along(name: &str) -> bool {
     files::COMPANIONS.contains(&name)
-        || ["vocab.json", "merges.txt", "tokenizer.model", "normalizer.json"].contains(&name)
+        || files::TOKENIZER_PARTS.contains(&name)
+        || ["tokenizer.model", "normalizer.json"].contains(&name)
         || ["LICENSE", "NOTICE"].iter().any(|start| name.starts_with(start))
 }
 

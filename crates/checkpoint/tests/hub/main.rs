@@ -14,6 +14,7 @@ const SMALL: [&str; 4] =
     ["config.json", "chat_template.jinja", "model.safetensors.index.json", "tokenizer.json"];
 const UNNEEDED: [&str; 4] =
     ["consolidated.safetensors", "model.gguf", "onnx/model.onnx", "README.md"];
+const TOKENIZER_PARTS: [&str; 2] = ["vocab.json", "merges.txt"];
 
 struct Setup {
     mock: MockHub,
@@ -30,7 +31,7 @@ impl Setup {
             _ if name.ends_with(".json") => format!(r#"{{"model_type": "{name}"}}"#),
             _ => name.repeat(100),
         };
-        let names = SHARDS.iter().chain(&SMALL).chain(&UNNEEDED);
+        let names = SHARDS.iter().chain(&SMALL).chain(&UNNEEDED).chain(&TOKENIZER_PARTS);
         let mock =
             MockHub::start(names.map(|name| (name.to_string(), text(name).into())).collect());
         let cache = tempfile::tempdir().unwrap();
@@ -131,6 +132,17 @@ fn a_tokenizer_comes_without_its_weights() {
     setup.hub.offline = true;
     assert_eq!(setup.hub.resolve_tokenizer(MODEL, &|_| {}).unwrap(), folder);
     setup.assert_fails(MODEL, "not wholly");
+}
+
+#[test]
+fn a_vocabulary_and_merges_stand_in_for_a_missing_tokenizer() {
+    let setup = Setup::new();
+    setup.mock.state().files.remove("tokenizer.json");
+    let folder = setup.resolve().unwrap();
+    assert!(TOKENIZER_PARTS.iter().all(|name| folder.join(name).exists()));
+    setup.mock.state().requests.clear();
+    assert_eq!(setup.resolve().unwrap(), folder);
+    assert!(setup.mock.state().requests.is_empty());
 }
 
 #[test]
