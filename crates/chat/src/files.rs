@@ -7,10 +7,13 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
-/// The text of a file, or `None` if there is no such file.
+/// The text of a file without any byte order mark, or `None` if there is no such file.
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     match std::fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text)),
+        Ok(mut text) => {
+            text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+            Ok(Some(text))
+        }
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(Error::file(path, error)),
     }

@@ -1,6 +1,6 @@
 //! Loading, encoding and incremental decoding.
 
-use kiln_chat::{Detokenizer, Tokenizer};
+use kiln_chat::{ChatTemplate, Detokenizer, Message, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::models::{added_token, byte_tokenizer, byte_vocabulary, bytes, folder, numbered};
@@ -110,6 +110,20 @@ fn a_vocabulary_and_merges_are_enough() {
     ]);
     let expected = [&[260, 259][..], &bytes("é")].concat();
     assert_eq!(tokenizer.encode("abe\u{301}").unwrap(), expected);
+}
+
+#[test]
+fn a_byte_order_mark_is_no_part_of_a_file() {
+    let marked = |text: &str| format!("\u{feff}{text}");
+    let folder = folder(&[
+        ("tokenizer.json", marked(&byte_tokenizer(true))),
+        ("tokenizer_config.json", marked("{}")),
+        ("chat_template.jinja", marked("{{ messages[0].content }}")),
+    ]);
+    let tokenizer = Tokenizer::from_folder(folder.path()).unwrap();
+    let template = ChatTemplate::from_folder(folder.path(), &tokenizer).unwrap();
+    let prompt = template.prompt(&[Message::user("Hi")], &Default::default()).unwrap();
+    assert_eq!(prompt.tokens, bytes("Hi"));
 }
 
 #[test]
