@@ -4,6 +4,7 @@ use super::{Budget, MemoryPlan, format_bytes};
 use crate::KvCache;
 use kiln_engine::Needs;
 use kiln_program::{Capacity, Costs, Device, Limits, Network, PAGE_TOKENS, Pool};
+use std::iter::successors;
 
 /// A model that cannot have even this context is refused.
 const SHORTEST_CONTEXT: usize = 256;
@@ -68,8 +69,12 @@ impl Demand<'_> {
         let wanted = self.limits.context;
         let layout = |limits| self.layout(limits, budget);
         let mut smallest = layout(Limits { context: wanted.min(SHORTEST_CONTEXT), ..self.limits })?;
+        let ever_smaller = successors(Some(smallest.limits), |&limits| self.halved(limits));
+        let unavoidable = layout(ever_smaller.last().unwrap_or(smallest.limits))?.step_bytes();
         // Large steps are a luxury: they get at most half of what the caches would otherwise have.
-        while smallest.spare(budget).is_none_or(|spare| spare < smallest.step_bytes()) {
+        while (smallest.spare(budget))
+            .is_none_or(|spare| spare < smallest.step_bytes().saturating_sub(unavoidable))
+        {
             let Some(limits) = self.halved(smallest.limits) else { break };
             smallest = layout(limits)?;
         }

@@ -5,8 +5,17 @@ use kiln_program::reference::ReferenceDevice;
 
 const GB: u64 = 1_000_000_000;
 
-/// Plans a benchmark shape for the reference backend, whose cache is f32.
 fn plan(shape: &str, ceiling: u64, chosen: bool) -> Result<MemoryPlan> {
+    plan_with_image(shape, ceiling, chosen, 0)
+}
+
+/// Plans a benchmark shape for the reference backend, whose cache is f32.
+fn plan_with_image(
+    shape: &str,
+    ceiling: u64,
+    chosen: bool,
+    two_way_rows: usize,
+) -> Result<MemoryPlan> {
     let path = format!("{}/../../shapes/{shape}.json", env!("CARGO_MANIFEST_DIR"));
     let checkpoint = Checkpoint::random(path.as_ref()).unwrap();
     let built = crate::load::build(&checkpoint, &crate::LoadOptions::default()).unwrap();
@@ -25,7 +34,7 @@ fn plan(shape: &str, ceiling: u64, chosen: bool) -> Result<MemoryPlan> {
         engine: kiln_engine::Options::default(),
         context_was_chosen: false,
         span_rows: 0,
-        two_way_rows: 0,
+        two_way_rows,
         sequence_bytes: 0,
         has_tower: false,
     };
@@ -57,6 +66,14 @@ fn by_default_the_machine_keeps_a_share() {
     let roomy = plan("dense-0.6b", 500 * GB, false).unwrap();
     assert_eq!((roomy.context_length, roomy.cache_tokens), (40_960, 2 * 40_960));
     assert_eq!(roomy.kv_bytes_per_token, 28 * 2 * 8 * 128 * 4);
+}
+
+#[test]
+fn no_sequences_are_given_up_for_memory_that_every_step_needs() {
+    let plan = |ceiling| plan_with_image("dense-0.6b", ceiling, true, 32_768).unwrap();
+    let roomy = plan(500 * GB);
+    let tight = plan(roomy.weight_bytes + roomy.activation_bytes * 3 / 2);
+    assert_eq!(tight.sequences, 32, "{tight}");
 }
 
 #[test]
