@@ -32,26 +32,41 @@ if "KILN_TEMPLATES" in os.environ:
 
 SYSTEM = {"role": "system", "content": "Answer in as few words as the question allows. " * 6}
 QUESTION = user("Which of the rivers that I listed yesterday is the longest? " * 4)
+FIRST_TURN = [SYSTEM, QUESTION]
+# The second turn, another conversation with the same system prompt, and a stranger.
+LATER_CHATS = [
+    [*FIRST_TURN, {"role": "assistant", "content": "The second."}, user("And the shortest?")],
+    [SYSTEM, user("Name a colour.")],
+    [user("Nothing here is shared. " * 9)],
+]
 PAGE = 16
 
 
-def cached(usage):
-    return usage["prompt_tokens_details"]["cached_tokens"]
+def assert_reuse(first_usage, later_usages):
+    cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in later_usages]
+    assert cached[0] >= first_usage["prompt_tokens"] - 64
+    assert cached[1] > len(SYSTEM["content"]) - PAGE
+
+
+def cache_tokens(server):
+    return int(re.findall(r"(\d+) tokens of f16 cache", server.log())[0])
 
 
 @contextmanager
-def serving_tightly(folder, sequences):
+def serving_tightly(folder, sequences, device="cpu"):
     """Under about the lowest ceiling at which that many requests run at once."""
     flags = ["--max-num-seqs", str(sequences), "--threads", "1", "--max-memory"]
     refusal = subprocess.run(
-        [KILN, "serve", folder, "--device", "cpu", "--port", "0", *flags, "1MB"],
+        [KILN, "serve", folder, "--device", device, "--port", "0", *flags, "1MB"],
         capture_output=True,
         text=True,
         check=False,
     )
     least = int(re.findall(r"needs (\d+) MB", refusal.stderr)[0])
+    # That counts 8 MB for requests, which get a twelfth of a larger ceiling.
+    least = max(least, (least - 8) * 12 // 11)
     for megabytes in range(least + 4, 2 * least, 2):
-        with serving(folder, *flags, f"{megabytes}MB") as server:
+        with serving(folder, *flags, f"{megabytes}MB", device=device) as server:
             if f"{sequences} sequences" in server.log():
                 yield server
                 return
@@ -61,18 +76,12 @@ def serving_tightly(folder, sequences):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_later_turns_and_conversations_reuse_the_prefix(tmp_path, kind, template):
     folder = write_random(tmp_path, kind, template=TEMPLATES[template])
-    answer = {"role": "assistant", "content": "The second."}
-    second_turn = [SYSTEM, QUESTION, answer, user("And the shortest?")]
-    other_chat = [SYSTEM, user("Name a colour.")]
-    stranger = [user("Nothing here is shared. " * 9)]
-    batch = [second_turn, other_chat, stranger]
-    with serving(folder) as server, ThreadPoolExecutor(len(batch)) as pool:
-        _, first_usage = greedy_chat(server, [SYSTEM, QUESTION], 40)
-        warm = list(pool.map(lambda messages: greedy_chat(server, messages, 40), batch))
+    with serving(folder) as server, ThreadPoolExecutor(len(LATER_CHATS)) as pool:
+        _, first_usage = greedy_chat(server, FIRST_TURN, 40)
+        warm = list(pool.map(lambda messages: greedy_chat(server, messages, 40), LATER_CHATS))
 
-    assert cached(warm[0][1]) >= first_usage["prompt_tokens"] - 64
-    assert cached(warm[1][1]) > len(SYSTEM["content"]) - PAGE
-    for messages, (reply, _) in zip(batch, warm, strict=True):
+    assert_reuse(first_usage, [usage for _, usage in warm])
+    for messages, (reply, _) in zip(LATER_CHATS, warm, strict=True):
         with serving(folder) as server:
             assert greedy_chat(server, messages, 40)[0] == reply
 
@@ -80,9 +89,8 @@ def test_later_turns_and_conversations_reuse_the_prefix(tmp_path, kind, template
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_preemption_changes_no_logprob(tmp_path, kind):
     with serving_tightly(write_random(tmp_path, kind), sequences=8) as server:
-        cache = int(re.findall(r"(\d+) tokens of f16 cache", server.log())[0])
         # Eight prompts fit, and then their replies do not.
-        prompts = [random_tokens(cache // 8 - 3 * PAGE, seed) for seed in range(8)]
+        prompts = [random_tokens(cache_tokens(server) // 8 - 3 * PAGE, seed) for seed in range(8)]
 
         def ask(prompt):
             settings = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_tokens": 200}
