@@ -25,6 +25,7 @@ soak() {
 gpu() {
     KILN_REQUIRE_GPU=1 cargo test --locked --release -p kiln-gpu -p kiln
     cargo run --locked --release -- doctor --device gpu
+    scripts/time_gpu.py
 }
 
 # Installs the committed tree as a user would, and asks it a question from elsewhere.
