@@ -15,6 +15,8 @@ import torch
 
 # The widest gap that counts as a tie, in standard deviations of the token's scores.
 NEAR = 0.1
+# The gap that the order of a sum in f32 can close.
+F32_TIE = 1e-5
 
 
 class Tie(NamedTuple):

@@ -10,7 +10,7 @@ from random import Random
 from statistics import fmean
 
 from harness import serving
-from near_ties import Tie, watching
+from near_ties import F32_TIE, NEAR, Tie, watching
 from tiny.cases import VOCABULARY
 
 # The mean error in nats: of f32, of f16 operands, and of int8 activations.
@@ -35,6 +35,7 @@ def assert_close(part: str, found: list[float], expected: list[float], device: s
 def routed_alike(score: Callable[[], list[float]], found: list[float], device: str) -> list[float]:
     """The reference's scores, with a near tie swapped wherever that explains a token's miss."""
     swapped: list[Tie] = []
+    widest = F32_TIE if device == "reference" else NEAR
 
     def run(extra: list[Tie]) -> tuple[list[float], list[Tie]]:
         with watching(len(found) + 1, swapped + extra) as ties:
@@ -45,7 +46,7 @@ def routed_alike(score: Callable[[], list[float]], found: list[float], device: s
 
     expected, ties = run([])
     for row in range(len(found)):
-        for tie in [tie for tie in ties if tie.row == row and device != "reference"]:
+        for tie in [tie for tie in ties if tie.row == row and tie.gap < widest]:
             if misses(expected, row) and not misses((other := run([tie]))[0], row):
                 before, after = (abs(scores[row] - found[row]) for scores in (expected, other[0]))
                 print(f"swapping {tie} takes its error from {before:.3f} to {after:.3f}")

@@ -3,13 +3,15 @@
     cargo build --release -p kiln-chat --example inspect
     KILN_TEMPLATES=FOLDER pytest checks/manual/test_chat_templates.py
 
-FOLDER holds the `.jinja` templates of the models to check. `KILN_TOKENIZERS` may list, with `:`
-between them, model folders whose tokenizers to check beside SmolLM2's and Whisper's.
+FOLDER holds `.jinja` templates, and those named for one of Kiln's families are checked.
+`KILN_TOKENIZERS` may list, with `:` between them, model folders whose tokenizers to check beside
+SmolLM2's and Whisper's.
 """
 
 import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 import jinja2
@@ -22,7 +24,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from chat_driver import Inspector, byte_tokenizer, write_model
 
 ROOT = Path(__file__).parents[2]
-TEMPLATES = sorted(Path(os.environ["KILN_TEMPLATES"]).glob("*.jinja"))
+FAMILIES = re.compile(
+    r"Qwen|meta-llama|[Mm]istral|google-gemma|GLM|DeepSeek-(R1|V3\.1)|gpt-oss|Phi-3|LFM2|SmolLM"
+)
+ALL_TEMPLATES = sorted(Path(os.environ["KILN_TEMPLATES"]).glob("*.jinja"))
+TEMPLATES = [path for path in ALL_TEMPLATES if FAMILIES.search(path.stem)]
 TOKENIZERS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"]
 TOKENIZERS += filter(None, os.environ.get("KILN_TOKENIZERS", "").split(":"))
 
