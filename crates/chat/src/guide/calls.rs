@@ -1,6 +1,6 @@
 //! The grammar of tool calls, in each family's syntax.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::lark::{ANY_TEXT, Lark, quoted};
 use super::schema::{self, DEFINITIONS, Unenforceable, has_only};
@@ -53,7 +53,9 @@ impl Layout {
 pub(super) fn expression(lark: &mut Lark, plan: &Plan) -> crate::Result<String> {
     let mut options = Vec::new();
     for tool in &plan.tools {
-        options.push(call(lark, plan.syntax, tool).map_err(|reason| {
+        let is_held = tool.strict || !plan.has_free_text();
+        let parameters = if is_held { parameters(tool) } else { outline(tool) };
+        options.push(call(lark, plan.syntax, tool, &parameters).map_err(|reason| {
             Error::request("tools", format!("the parameters of {:?}: {reason}", tool.name))
         })?);
     }
@@ -89,11 +91,11 @@ pub(super) fn expression(lark: &mut Lark, plan: &Plan) -> crate::Result<String> 
 }
 
 /// One call, without the syntax's opening marker.
-fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> Expression {
-    let (name, parameters) = (&tool.name, parameters(tool));
-    schema::check(&parameters)?;
+fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool, parameters: &Value) -> Expression {
+    let name = &tool.name;
+    schema::check(parameters)?;
     let keywords = if tool.strict { Unenforceable::Refuse } else { Unenforceable::Ignore };
-    let native = native_arguments(lark, syntax, &parameters, keywords)?;
+    let native = native_arguments(lark, syntax, parameters, keywords)?;
     // The parser takes a JSON object in every syntax, for schemas that the native form cannot keep.
     let pick = |native_text, json_text| if native.is_some() { native_text } else { json_text };
     let object = |key: &str| format!("{{\"name\": \"{name}\", \"{key}\": ");
@@ -140,7 +142,7 @@ fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> Expression {
     }
     let arguments = match native {
         Some(native) => native,
-        None => lark.json(&parameters, keywords)?,
+        None => lark.json(parameters, keywords)?,
     };
     Ok(format!("{open} {arguments} {}", lark.literal(&close)))
 }
@@ -153,6 +155,20 @@ fn parameters(tool: &Tool) -> Value {
         schema["additionalProperties"] = false.into();
     }
     schema
+}
+
+/// Only the names of a tool's arguments, and which are strings. Nothing else in the schema of a tool
+/// that merely stands beside a strict one can then get a request refused.
+fn outline(tool: &Tool) -> Value {
+    let Some(listed) = tool.parameters["properties"].as_object() else {
+        return json!({"type": "object"});
+    };
+    let property = |key: &String| {
+        let is_string = Types::of_argument(&tool.parameters, key) == Types::STRING;
+        (key.clone(), if is_string { json!({"type": "string"}) } else { json!({}) })
+    };
+    let properties: Map<_, _> = listed.keys().map(property).collect();
+    json!({"type": "object", "properties": properties, "additionalProperties": false})
 }
 
 /// The arguments in a syntax's own notation; `None` if that is JSON or cannot keep the schema.

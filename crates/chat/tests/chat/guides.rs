@@ -284,6 +284,17 @@ fn a_strict_tool_is_enforced_in_every_syntax() {
 }
 
 #[test]
+fn a_tool_beside_a_strict_one_may_have_any_schema() {
+    let mail = json!({"type": "string", "pattern": "^(?!x).*"});
+    let schema = json!({"properties": {"mail": mail, "size": {"type": "float"}}});
+    let mut options = with_strict_tools();
+    options.tools.push(Tool::new("send", "", schema));
+    let call = "<tool_call>send<arg_key>mail</arg_key><arg_value>x</arg_value>\
+        <arg_key>size</arg_key><arg_value>1.5</arg_value></tool_call>";
+    assert!(Guided::new(&Model::new(&syntax_template("glm")), &options).allows(call));
+}
+
+#[test]
 fn a_strict_schema_that_cannot_be_enforced_is_refused() {
     let mut options = with_strict_tools();
     options.tools[0].parameters["$defs"]["area"]["uniqueItems"] = true.into();
