@@ -121,6 +121,15 @@ def test_bench_runs_a_bare_shape(tiny):
     assert sum(kernel["calls"] for kernel in report["decode_profile"]) > 0
 
 
+@pytest.mark.skipif(not shutil.which("chrt"), reason="sets Linux's scheduling policy")
+def test_bench_profiles_an_engine_that_outruns_its_reader(tiny):
+    # On one core under the batch policy, a thread that wakes does not interrupt the engine.
+    starved = ["chrt", "--batch", "0", "taskset", "--cpu-list", min(os.sched_getaffinity(0))]
+    flags = ["--device", "cpu", "--prefill", "0", "--decode", "4", "--profile", "--json"]
+    result = run(*starved, KILN, "bench", tiny / "config.json", *flags, check=True)
+    assert json.loads(result.stdout)["decode_profile"]
+
+
 def test_quantize_writes_a_model_and_overwrites_none(tiny, tmp_path):
     out = tmp_path / "quantized"
     kiln("quantize", tiny, out, "--bits", "8", "--group-size", "32")

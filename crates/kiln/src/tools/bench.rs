@@ -19,6 +19,9 @@ const WARM_UP_TOKENS: usize = 128;
 /// Prefills are shared with decoding streams in chunks of at least this many rows.
 const SMALLEST_CHUNK: usize = 32;
 
+/// The steps by which the engine may be ahead of the thread that counts its tokens.
+const LEAD: usize = 256;
+
 /// A part of 0 tokens is skipped.
 #[derive(Clone, Debug)]
 pub struct Workloads {
@@ -111,7 +114,7 @@ impl Bench {
                 bench.runtime.engine.start_profile();
             }
             let start = Instant::now();
-            let (_, first) = bench.start(prompts, 1)?.next_token()?;
+            let (_, first) = bench.start(prompts, 1, LEAD)?.next_token()?;
             Ok(tokens as f64 / (first - start).as_secs_f64())
         })
     }
@@ -123,7 +126,9 @@ impl Bench {
             let (decode, depth) =
                 if run == Run::WarmUp { (decode.min(8), 1) } else { (decode, depth) };
             let prompts = (0..streams).map(|_| bench.prompt(depth.max(1))).collect();
-            let running = bench.start(prompts, usize::MAX)?;
+            // With a lead, the steps could all be over before the profile starts.
+            let lead = if run == Run::Profiled { 0 } else { LEAD };
+            let running = bench.start(prompts, usize::MAX, lead)?;
             let mut waiting: HashSet<usize> = (0..streams).collect();
             let (last, start) = loop {
                 let (stream, time) = running.next_token()?;
@@ -174,15 +179,15 @@ impl Bench {
             return Ok(());
         }
         let prompts = vec![self.prompt(1)];
-        self.start(prompts, 1)?.next_token().map(drop)
+        self.start(prompts, 1, LEAD)?.next_token().map(drop)
     }
 
     fn prompt(&mut self, tokens: usize) -> Vec<TokenId> {
         (0..tokens).map(|_| TokenId(self.random.below(self.vocabulary) as u32)).collect()
     }
 
-    fn start(&self, prompts: Vec<Vec<TokenId>>, max_tokens: usize) -> Result<Streams> {
-        let (sender, tokens) = mpsc::channel();
+    fn start(&self, prompts: Vec<Vec<TokenId>>, max_tokens: usize, lead: usize) -> Result<Streams> {
+        let (sender, tokens) = mpsc::sync_channel(lead * prompts.len());
         let request = |(stream, prompt): (usize, Vec<TokenId>)| {
             let sender = sender.clone();
             let sink: Sink = Box::new(move |event| {
