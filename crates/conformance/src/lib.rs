@@ -13,7 +13,10 @@ pub use compare::{Arithmetic, Sensitivity};
 use kiln_program::pick::Pick;
 use kiln_program::reference::ReferenceDevice;
 use kiln_program::{Backend, Capacity, Device, Limits, Network, ProgramId, Result, Step};
+use std::cmp::Reverse;
 use std::error::Error;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 /// How much work a case is, mostly for the reference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -109,20 +112,34 @@ fn observe(
 
 /// Runs every case up to that size, printing a line for each, and panics if any failed.
 pub fn assert_conforms(device: &dyn Device, arithmetic: Arithmetic, largest: Size) {
+    /// Leaves a small machine's cores to the device, and to the other tests.
+    const CORES_FOR_EACH_THREAD: usize = 4;
     let filter = std::env::var("KILN_CASES").unwrap_or_default();
     let mut chosen = cases();
     chosen.retain(|case| case.size <= largest && case.name.contains(&filter));
     assert!(!chosen.is_empty(), "no case is named like `{filter}`");
-    let mut failures = Vec::new();
-    for case in &chosen {
-        match case.check(device, arithmetic) {
-            Ok(share) => println!("ok    {} ({:.0}% of the tolerance)", case.name, 100.0 * share),
-            Err(fault) => {
-                println!("FAIL  {}: {fault}", case.name);
-                failures.push(format!("{}: {fault}", case.name));
+    // The longest go first, so that the threads end together.
+    chosen.sort_by_key(|case| Reverse(case.size));
+    let next = AtomicUsize::new(0);
+    let run = || {
+        let mut failures = Vec::new();
+        while let Some(case) = chosen.get(next.fetch_add(1, Ordering::Relaxed)) {
+            let name = &case.name;
+            match case.check(device, arithmetic) {
+                Ok(share) => println!("ok    {name} ({:.0}% of the tolerance)", 100.0 * share),
+                Err(fault) => {
+                    println!("FAIL  {name}: {fault}");
+                    failures.push(format!("{name}: {fault}"));
+                }
             }
         }
-    }
+        failures
+    };
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let failures: Vec<String> = thread::scope(|scope| {
+        let threads = (0..cores.div_ceil(CORES_FOR_EACH_THREAD)).map(|_| scope.spawn(run));
+        Vec::from_iter(threads).into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
     let (failed, total, device) = (failures.len(), chosen.len(), device.description());
     assert!(failed == 0, "{failed} of {total} cases failed on {device}:\n{}", failures.join("\n"));
 }

@@ -11,6 +11,7 @@
 //
 // With a `key` operand it can first store the step's own tokens, which saves a dispatch in decoding.
 // Grid: queries and splits, cache heads, sequences.
+{% from "include/loops.wgsl" import repeat %}
 {% import "include/tiles.wgsl" as tiles %}
 {% import "include/heads.wgsl" as heads %}
 {% include "include/reduce.wgsl" %}
@@ -62,6 +63,15 @@ fn stage_query(row: u32, head: u32, place: u32, lane: u32) {
     }
     factors[place] = args.scale * peak / QUERY_PEAK;
 }
+
+{% for part in ["key", "value"] %}
+fn stage_{{ part }}(stored: Stored{{ part | title }}, token: u32, column: u32) {
+    let octets = {{ part }}_octets(stored);
+    {% for octet in range(4) %}
+    block_set_octet(token, column + {{ 8 * octet }}u, octets[{{ octet }}]);
+    {% endfor %}
+}
+{% endfor %}
 
 fn score_of(products: vec4<f32>, factor: f32) -> vec4<f32> {
 {% if score_cap %}
@@ -153,6 +163,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if range.x >= range.y {
         return;
     }
+    hide_constants(thread);
     let lane = thread % LANES;
     let team = thread / LANES;
     let pages = page_table(sequence, args.pool);
@@ -164,11 +175,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% endfor %}
 {{ locate("first_block") }}
 {% if key %}
-    // Workgroups that need the same token write the same bytes.
-    let last_team = THREADS / LANES - 1u;
-    let stored_end = select(0u, range.y, args.stores != 0u);
-    for (var token = max(range.x, sequence.context) + last_team - team; token < stored_end; token += THREADS / LANES) {
-        store_head(sequence, sequence.first_row + token - sequence.context, cache_head, lane);
+    if args.stores != 0u {
+        store_own_tokens(sequence, cache_head, range, thread);
     }
 {% else %}
 {{ fetch("key", 0, width) }}
@@ -218,7 +226,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {{ stage("key", first_column, width) }}
 {{ fetch("value", 0, value_width) if loop.last else fetch("key", first_column + chunk, width) }}
         workgroupBarrier();
-    {% call(known_column) tiles.repeat("column", [chunk, width - first_column] | min, tile) %}
+    {% call(known_column) repeat("column", [chunk, width - first_column] | min, tile) %}
         {% for i in query_tiles %}
             {% if held_queries %}
             let query{{ i }} = held{{ i }}_{{ first_column + known_column }};
@@ -303,7 +311,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         {% endfor %}
         }
     {% endif %}
-    {% call(_) tiles.repeat("token", block, tile) %}
+    {% call(_) repeat("token", block, tile) %}
         {% for i in query_tiles %}
             let weights{{ i }} = weights_left(team_query + {{ i * tile }}u, token, lane);
         {% endfor %}

@@ -5,6 +5,7 @@
 // With few tokens the columns are split between workgroups, and `finish_matmul` adds up `partials`.
 // For experts the tokens are a batch that `group_experts` made.
 // Grid: tokens or batches, rows, splits or heads.
+{% from "include/loops.wgsl" import repeat %}
 {% import "include/tiles.wgsl" as tiles %}
 {% include "include/weights.wgsl" %}
 {% include "include/linear_output.wgsl" %}
@@ -87,6 +88,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if !holds_matrix(batch.matrix) {
         return;
     }
+    hide_constants(thread);
     let first_step = {{ "group.z * args.span" if splittable else "0u" }};
     let end_step = min(first_step + args.span, (args.runs + RUNS - 1u) / RUNS);
 {% for turn in range(input_turns) %}
@@ -123,7 +125,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         workgroupBarrier();
         let next_step = min(step + 1u, end_step - 1u);
 {{ prefetch("next_step") }}
-{% call(_) tiles.repeat("column", depth, tile) %}
+{% call(_) repeat("column", depth, tile) %}
     {% for j in range(row_tiles) %}
             let right{{ j }} = weights_right_transposed(team_row + {{ j * tile }}u, column, lane);
     {% endfor %}

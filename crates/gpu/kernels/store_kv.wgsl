@@ -9,5 +9,5 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
-    store_head(row_sequence(group.y), group.y, group.x, lane);
+    store_head(row_sequence(group.y), group.y, group.x, vec2(0u, GROUPS), lane);
 }

@@ -111,10 +111,14 @@ impl Context {
 
 fn best_adapter(adapters: Adapters) -> Result<wgpu::Adapter> {
     let backends = wgpu::Backends::METAL | wgpu::Backends::VULKAN;
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends,
-        flags: wgpu::InstanceFlags::empty().with_env(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    // NVIDIA's Vulkan driver fails once a process has opened and closed it some thirty times.
+    static INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();
+    let instance = INSTANCE.get_or_init(|| {
+        wgpu::Instance::new(wgpu::InstanceDescriptor {
+            backends,
+            flags: wgpu::InstanceFlags::empty().with_env(),
+            ..wgpu::InstanceDescriptor::new_without_display_handle()
+        })
     });
     let rank = |adapter: &wgpu::Adapter| match adapter.get_info().device_type {
         DeviceType::DiscreteGpu => Some(0),

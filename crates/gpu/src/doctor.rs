@@ -92,6 +92,8 @@ impl GpuDevice {
             "switched off"
         } else if needs_tiles && self.registry.cooperative_tile.is_none() {
             "the device has no cooperative matrices"
+        } else if optional == Optional::HalfMatvec && self.registry.tuning.half_matvec.is_empty() {
+            "it is not known to be faster on this device"
         } else if !self.working_registry().allows(optional) {
             "it failed the self-test"
         } else {

@@ -15,11 +15,12 @@ macro_rules! sources {
 pub const SOURCES: &[(&str, &str)] = &sources! {
     "attention" "carry" "combine" "convolution" "delta" "elementwise" "embed" "finish_matmul"
     "formats/affine" "formats/float" "formats/microscaled" "gather_rows" "group_experts"
-    "include/activation" "include/cache" "include/cache_read" "include/cache_write"
-    "include/heads" "include/linear_input" "include/linear_output" "include/prelude"
-    "include/reduce" "include/step" "include/tiles" "include/visibility" "include/weights"
-    "matmul" "matvec" "merge_attention" "norm" "pack" "peak_copy" "peak_multiply" "pick" "route"
-    "save_tentative" "splice_media" "store_kv" "store_media"
+    "half_matvec" "include/activation" "include/cache" "include/cache_read" "include/cache_write"
+    "include/heads" "include/linear_input" "include/linear_output" "include/loops"
+    "include/matvec_rows" "include/prelude" "include/reduce" "include/step" "include/tiles"
+    "include/visibility" "include/weights" "matmul" "matvec" "merge_attention" "norm" "pack"
+    "peak_copy" "peak_multiply" "pick" "route" "row_attention" "save_tentative" "splice_media"
+    "store_kv" "store_media"
 };
 
 /// Known when a kernel is compiled. Templates see it by name; WGSL sees numbers in upper case.

@@ -66,7 +66,7 @@ pub fn add(table: &mut Table) {
     ] {
         add(Size::Small, "mixed", mixed, shape);
     }
-    for shape in [shape(16, 2, 256), shape(8, 1, 512), latent(20, 512)] {
+    for shape in [shape(16, 2, 256), shape(4, 2, 256), shape(8, 1, 512), latent(20, 512)] {
         add(Size::Real, "mixed", mixed, shape);
         add(Size::Real, "mixed", mixed, turbo(8, 3, shape));
     }
@@ -175,6 +175,8 @@ fn deep(shape: Shape) -> Result<Trial> {
     }
     rig.step(&[span(1, contexts[0], 1)]);
     rig.step(&[span(2, contexts[1], 1), span(3, contexts[2], 40), span(1, contexts[0] + 1, 3)]);
+    rig.step(&[span(1, contexts[0] + 4, 5), span(2, contexts[1] + 1, 1)]);
+    rig.step(&[span(3, contexts[2] + 40, 2)]);
     let mut trial = rig.finish();
     trial.steps.iter_mut().for_each(|(_, step, _)| forget_behind_window(step, shape.pool));
     Ok(trial)

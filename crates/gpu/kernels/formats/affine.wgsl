@@ -1,6 +1,5 @@
 {# scale * code + bias. A code is moved to the top of the mantissa of 1.0, which is faster than
-   converting it, so a level is 1 + code / 2^bits. The bits of 1.0 come as an argument, because
-   compilers merge the AND and the OR into one instruction only if one operand is a register. #}
+   converting it, so a level is 1 + code / 2^bits. #}
 {% macro level(index) %}
 {% set word = index * bits // 32 %}
 {% set low = index * bits % 32 %}
@@ -10,7 +9,7 @@
 {% else %}
 {% set moved = "(run.words[%d] %s %du)" | format(word, "<<" if shift >= 0 else ">>", shift | abs) %}
 {% endif %}
-bitcast<f32>(({{ moved }} & {{ (2 ** bits - 1) * 2 ** (23 - bits) }}u) | args.one)
+bitcast<f32>(({{ moved }} & {{ (2 ** bits - 1) * 2 ** (23 - bits) }}u) | in_a_register(0x3f800000u))
 {% endmacro %}
 
 {% macro functions() %}
@@ -39,15 +38,19 @@ fn scale_and_offset(run: Run) -> vec2<f32> {
     return vec2(scale, stored.y - scale);
 }
 
-// Two codes at a time, as the last bits of the f16 numbers 1024 and 64.
-fn nibble_octet(word: u32, stored: vec2<f16>) -> vec4<u32> {
-    let low = args.one ^ (0x3f800000u ^ 0x64006400u);
-    let high = args.one ^ (0x3f800000u ^ 0x54005400u);
+// A word's 4-bit codes less `centre`, in the order of `zip_octet`. Two at a time, they become the
+// last bits of the f16 numbers 1024 or 64.
+fn nibble_pairs(word: u32, centre: f16) -> array<vec2<f16>, 4> {
+    return array(
     {% for pair in range(4) %}
-    {% set mask, base, bias = ("0x00f000f0u", "high", "64h") if pair % 2 else ("0x000f000fu", "low", "1024h") %}
-    let codes{{ pair }} = bitcast<vec2<f16>>(((word >> {{ pair // 2 * 8 }}u) & {{ mask }}) | {{ base }}) - {{ bias }};
-    let pair{{ pair }} = bitcast<u32>(fma(codes{{ pair }}, stored.xx, stored.yy));
+        {% set mask, base, bias = ("0x00f000f0u", "0x54005400u", "64h") if pair % 2 else ("0x000f000fu", "0x64006400u", "1024h") %}
+        bitcast<vec2<f16>>(((word >> {{ pair // 2 * 8 }}u) & {{ mask }}) | in_a_register({{ base }})) - ({{ bias }} + centre),
     {% endfor %}
-    return vec4(pair0, pair1, pair2, pair3);
+    );
+}
+
+fn nibble_octet(word: u32, stored: vec2<f16>) -> vec4<u32> {
+    let codes = nibble_pairs(word, 0h);
+    return vec4({% for pair in range(4) %}bitcast<u32>(fma(codes[{{ pair }}], stored.xx, stored.yy)), {% endfor %});
 }
 {% endmacro %}

@@ -1,5 +1,18 @@
-{# `load_PART` fetches 32 numbers of a token as they are stored, and `stage_PART` decodes them into
-   the workgroup's `block` of f16. #}
+{# `load_stored_PART` fetches a group of 32 numbers of a token as they are stored, and `PART_octets`
+   decodes them into f16. `load_value_octet` and `value_octet` do the same for 8 numbers. #}
+
+{# Two numbers before their scale. `codes` has theirs in its lowest bits, or for 8 bits in its
+   first and third bytes. #}
+{% macro pair_of(part, bits, codes) %}
+{% if bits == 8 %}
+(bitcast<vec2<f16>>(({{ codes }} & 0x00ff00ffu) | in_a_register(0x64006400u)) - 1152h)
+{% elif bits <= 3 %}
+{{ part }}_table[{{ codes }} & {{ 4 ** bits - 1 }}u]
+{% else %}
+vec2({{ part }}_table[{{ codes }} & {{ 2 ** bits - 1 }}u].x, {{ part }}_table[({{ codes }} >> {{ bits }}u) & {{ 2 ** bits - 1 }}u].x)
+{% endif %}
+{% endmacro %}
+
 {% macro reader(part, bits, levels, first_piece, scale_half) %}
 {% set pieces = bits if turbo else 4 %}
 {% set paired = levels and bits <= 3 %}
@@ -30,31 +43,52 @@ fn fill_{{ part }}_table(thread: u32) {
     {% endif %}
 }
 
-fn stage_{{ part }}(stored: Stored{{ part | title }}, token: u32, column: u32) {
+fn {{ part }}_octets(stored: Stored{{ part | title }}) -> array<vec4<u32>, 4> {
     {% if turbo %}
     let scale = bitcast<vec2<f16>>(stored[{{ pieces }}]).{{ scale_half }};
-    {% for pair in range(16) %}
-        {% set word, low = pair * 2 * bits // 32, pair * 2 * bits % 32 %}
-        {% if bits == 8 %}
-    let levels{{ pair }} = bitcast<vec2<f16>>(((stored[{{ word }}] >> {{ low // 2 }}u) & 0x00ff00ffu) | 0x64006400u) - 1152h;
-        {% else %}
-    let codes{{ pair }} = (stored[{{ word }}] >> {{ low }}u){% if low + 2 * bits > 32 %} | (stored[{{ word + 1 }}] << {{ 32 - low }}u){% endif %};
-            {% if paired %}
-    let levels{{ pair }} = {{ part }}_table[codes{{ pair }} & {{ 4 ** bits - 1 }}u];
-            {% else %}
-    let levels{{ pair }} = vec2({{ part }}_table[codes{{ pair }} & {{ 2 ** bits - 1 }}u].x, {{ part }}_table[(codes{{ pair }} >> {{ bits }}u) & {{ 2 ** bits - 1 }}u].x);
-            {% endif %}
-        {% endif %}
-    {% endfor %}
+        {% for pair in range(16) %}
+            {% set word, low = pair * 2 * bits // 32, pair * 2 * bits % 32 %}
+    let codes{{ pair }} = (stored[{{ word }}] >> {{ low // 2 if bits == 8 else low }}u){% if low + 2 * bits > 32 %} | (stored[{{ word + 1 }}] << {{ 32 - low }}u){% endif %};
+    let pair{{ pair }} = bitcast<u32>({{ pair_of(part, bits, "codes" ~ pair) | trim }} * scale);
+        {% endfor %}
+    return array({% for first in range(0, 16, 4) %}vec4({% for pair in range(first, first + 4) %}pair{{ pair }}, {% endfor %}), {% endfor %});
+    {% else %}
+    return stored;
     {% endif %}
-    {% for octet in range(4) %}
-        {% if turbo %}
-    let octet{{ octet }} = vec4({% for pair in range(4 * octet, 4 * octet + 4) %}bitcast<u32>(levels{{ pair }} * scale), {% endfor %});
-        {% endif %}
-    block_set_octet(token, column + {{ 8 * octet }}u, {{ ("octet%d" if turbo else "stored[%d]") | format(octet) }});
-    {% endfor %}
 }
 {% endmacro %}
 
 {{ reader("key", key_bits, key_levels, 0, "x") }}
 {{ reader("value", value_bits, value_levels, value_piece, "y") }}
+
+{% if turbo %}
+// The word in which its codes start, the next one, and the scales.
+alias StoredOctet = vec3<u32>;
+
+fn load_value_octet(start: u32, octet: u32) -> StoredOctet {
+    let first = piece_at(start, octet / 4u, VALUE_PIECE + octet % 4u * VALUE_BITS / 4u);
+    let second = {{ "0u" if value_bits in [2, 4] else "cache[first + PAGE_TOKENS]" }};
+    return vec3(cache[first], second, cache[piece_at(start, octet / 4u, PIECES - 1u)]);
+}
+
+fn value_octet(stored: StoredOctet, octet: u32) -> vec4<u32> {
+    let scale = bitcast<vec2<f16>>(stored.z).y;
+    {% if value_bits == 8 %}
+    let codes = vec4(stored.x, stored.x >> 8u, stored.y, stored.y >> 8u);
+    {% else %}
+    let low = octet * VALUE_BITS % 4u * 8u;
+    let codes = vec4((stored.x >> low) | ((stored.y << 1u) << (31u - low))) >> (2u * VALUE_BITS * vec4(0u, 1u, 2u, 3u));
+    {% endif %}
+    return vec4({% for pair in "xyzw" %}bitcast<u32>({{ pair_of("value", value_bits, "codes." ~ pair) | trim }} * scale), {% endfor %});
+}
+{% else %}
+alias StoredOctet = vec4<u32>;
+
+fn load_value_octet(start: u32, octet: u32) -> StoredOctet {
+    return cache[piece_at(start, octet / 4u, VALUE_PIECE + octet % 4u)];
+}
+
+fn value_octet(stored: StoredOctet, octet: u32) -> vec4<u32> {
+    return stored;
+}
+{% endif %}

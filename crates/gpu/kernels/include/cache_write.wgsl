@@ -13,7 +13,10 @@ fn encode_{{ part }}(head: ptr<function, Head>, start: u32, group: u32, lane: u3
     var codes: array<u32, OWN>;
     var size = 0.0;
     for (var index = 0u; index < trips(OWN); index++) {
-        numbers[index] = head[group * OWN + index];
+        // Indexing by `group` would move the head out of the registers.
+        for (var other = 0u; other < trips(GROUPS); other++) {
+            numbers[index] = select(numbers[index], head[other * OWN + index], other == group);
+        }
         size = {{ "max(size, abs(numbers[index]))" if bits == 8 else "size + numbers[index] * numbers[index]" }};
     }
     {% if bits == 8 %}
@@ -75,14 +78,15 @@ const SIGMA_TRIALS = array<f32, {{ sigma_trials | length }}>({{ sigma_trials | j
 {% endif %}
 {% endif %}
 
-fn store_head(sequence: Sequence, row: u32, head: u32, lane: u32) {
+// Of a compressed head it writes only those groups.
+fn store_head(sequence: Sequence, row: u32, head: u32, groups: vec2<u32>, lane: u32) {
     let start = cache_start(page_table(sequence, args.pool), head, sequence.context + row - sequence.first_row);
-{% set parts = ["key", "value"] if value else ["key"] %}
-{% for part in parts %}
+{% set halves = ["key", "value"] if value else ["key"] %}
+{% for part in halves %}
     var {{ part }}_head = load_{{ part }}(row, head, lane);
 {% endfor %}
 {% if turbo %}
-    for (var group = 0u; group < trips(GROUPS); group++) {
+    for (var group = groups.x; group < groups.y; group++) {
         let key_scale = encode_key(&key_head, start, group, lane);
         let value_scale = {{ "encode_value(&value_head, start, group, lane)" if value else "key_scale" }};
         if lane == 0u {
@@ -92,7 +96,7 @@ fn store_head(sequence: Sequence, row: u32, head: u32, lane: u32) {
 {% else %}
     for (var index = 0u; index < trips(SHARE); index++) {
         let column = index * LANES + lane;
-    {% for part in parts %}
+    {% for part in halves %}
         let {{ part }}_octet = gather_octet(clamp({{ part }}_head[index], -F16_MAX, F16_MAX));
         if lane % 8u == 0u {
             cache[piece_at(start, column / 32u, {{ 4 * loop.index0 }}u + column / 8u % 4u)] = {{ part }}_octet;
@@ -100,4 +104,16 @@ fn store_head(sequence: Sequence, row: u32, head: u32, lane: u32) {
     {% endfor %}
     }
 {% endif %}
+}
+
+// Shares the step's own tokens within `range` between a workgroup's teams, from the last one down.
+// Workgroups that need the same token write the same bytes.
+fn store_own_tokens(sequence: Sequence, head: u32, range: vec2<u32>, thread: u32) {
+    // Encoding takes long, so teams share out the groups too.
+    const JOBS = {{ "GROUPS" if turbo else "1u" }};
+    let first = max(range.x, sequence.context) * JOBS + THREADS / LANES - 1u - thread / LANES;
+    for (var job = first; job < range.y * JOBS; job += THREADS / LANES) {
+        let row = sequence.first_row + job / JOBS - sequence.context;
+        store_head(sequence, row, head, job % JOBS + vec2(0u, 1u), thread % LANES);
+    }
 }

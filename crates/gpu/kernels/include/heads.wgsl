@@ -48,40 +48,52 @@ fn hadamard(head: ptr<function, Head>, lane: u32) {
 {# `load_NAME`: a head of that operand, normed, turned by RoPE and rotated for a compressed cache.
    A RoPE table gives each number its partner, a signed frequency, an axis and a scale. #}
 {% macro loader(name, normed, weighted, turned) %}
-fn normed_{{ name }}(x: f32, column: u32, factor: f32) -> f32 {
-    {% if normed %}
-    const LAST = {{ name | upper }}_NORM_WIDTH - 1u;
-    return select(x, x * factor{% if weighted %} * {{ name }}_weight_at(min(column, LAST)){% endif %}, column <= LAST);
+{% set norm_width = (name | upper) ~ "_NORM_WIDTH" %}
+fn weighted_{{ name }}(x: f32, column: u32) -> f32 {
+    {% if normed and weighted %}
+    return select(x, x * {{ name }}_weight_at(min(column, {{ norm_width }} - 1u)), column < {{ norm_width }});
     {% else %}
     return x;
     {% endif %}
+}
+
+fn normed_{{ name }}(x: f32, column: u32, factor: f32) -> f32 {
+    return {{ "select(x, x * factor, column < %s)" | format(norm_width) if normed else "x" }};
 }
 
 fn load_{{ name }}(row: u32, head_index: u32, lane: u32) -> Head {
     let start = head_index * KEY_WIDTH;
     var head: Head;
     var squares = 0.0;
+    {% if turned %}
+    let position = vec3<f32>(vec3(row_position(row, 0u), row_position(row, 1u), row_position(row, 2u)));
+    var turns: array<vec4<f32>, SHARE>;
+    var partners: Head;
+    {% endif %}
+    // Every load comes before the norm's sum, which compilers do not move them across.
     for (var index = 0u; index < trips(SHARE); index++) {
         let column = index * LANES + lane;
-        head[index] = select(0.0, {{ name }}_at(row, start + min(column, KEY_WIDTH - 1u)), column < KEY_WIDTH);
+        let x = select(0.0, {{ name }}_at(row, start + min(column, KEY_WIDTH - 1u)), column < KEY_WIDTH);
+        head[index] = weighted_{{ name }}(x, column);
     {% if normed %}
-        squares += select(0.0, head[index] * head[index], column < {{ name | upper }}_NORM_WIDTH);
+        squares += select(0.0, x * x, column < {{ norm_width }});
+    {% endif %}
+    {% if turned %}
+        turns[index] = vector_quads[args.{{ name }}_rope / 4u + column];
+        let partner = u32(turns[index].x);
+        partners[index] = weighted_{{ name }}({{ name }}_at(row, start + partner), partner);
     {% endif %}
     }
     {% if normed %}
-    let factor = inverseSqrt(team_sum(squares) / f32({{ name | upper }}_NORM_WIDTH) + {{ name | upper }}_EPS);
+    let factor = inverseSqrt(team_sum(squares) / f32({{ norm_width }}) + {{ name | upper }}_EPS);
     {% else %}
     let factor = 1.0;
     {% endif %}
-    {% if turned %}
-    let position = vec3<f32>(vec3(row_position(row, 0u), row_position(row, 1u), row_position(row, 2u)));
-    {% endif %}
     for (var index = 0u; index < trips(SHARE); index++) {
-        let column = index * LANES + lane;
-        head[index] = normed_{{ name }}(head[index], column, factor);
+        head[index] = normed_{{ name }}(head[index], index * LANES + lane, factor);
     {% if turned %}
-        let turn = vector_quads[args.{{ name }}_rope / 4u + column];
-        let partner = normed_{{ name }}({{ name }}_at(row, start + u32(turn.x)), u32(turn.x), factor);
+        let turn = turns[index];
+        let partner = normed_{{ name }}(partners[index], u32(turn.x), factor);
         let along = select(select(position.x, position.y, turn.z == 1.0), position.z, turn.z == 2.0);
         let angle = within_a_turn(along * turn.y);
         head[index] = turn.w * (head[index] * cos(angle) + partner * sin(angle));

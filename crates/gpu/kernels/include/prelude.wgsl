@@ -41,6 +41,23 @@ fn trips(count: u32) -> u32 {
     return count{{ " + (args.rows >> 31u)" if rolled_loops else "" }};
 }
 
+// NVIDIA's compiler merges an AND and an OR into one instruction only if one of their constants is
+// in a register, and keeps it there only if it may differ between threads. A kernel that masks many
+// codes calls `hide_constants` first, to make it look so.
+var<private> hidden_zero: u32;
+
+fn hide_constants(thread: u32) {
+    hidden_zero = thread * (args.rows >> 31u);
+}
+
+fn in_a_register(bits: u32) -> u32 {
+    return bits + hidden_zero;
+}
+
+fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
 fn pack_pair(pair: vec2<f32>) -> u32 {
     return bitcast<u32>(vec2<f16>(pair));
 }

@@ -4,22 +4,7 @@
    a column. The plain ones are the fallback, and stand in for Metal's on other hardware.
 
    Arrays of vectors move more at a time, but Metal loads tiles only from arrays of scalars. #}
-{# A hot loop over tiles: unrolled here, because naga gives compilers no hint to. The body is
-   also told its index, unless loops are rolled. #}
-{% macro repeat(name, end, stride) %}
-{% if rolled_loops %}
-for (var {{ name }} = 0u; {{ name }} < trips({{ end }}u); {{ name }} += {{ stride }}u) {
-{{ caller(none) }}
-}
-{% else %}
-{% for index in range(0, end, stride) %}
-{
-    const {{ name }} = {{ index }}u;
-{{ caller(index) }}
-}
-{% endfor %}
-{% endif %}
-{% endmacro %}
+{% from "include/loops.wgsl" import repeat %}
 
 {% macro types() %}
 {% if cooperative %}
@@ -58,7 +43,7 @@ fn {{ name }}_set_octet(row: u32, column: u32, octet: vec4<u32>) {
     {{ name }}[first] = bitcast<vec4<f16>>(octet.xy);
     {{ name }}[first + 1u] = bitcast<vec4<f16>>(octet.zw);
     {% else %}
-    {% call(_) repeat("index", 8, 1) %}
+    {% call(_) repeat("index", 8) %}
     {{ name }}[row * {{ stride }}u + column + index] = bitcast<vec2<f16>>(octet[index / 2u])[index % 2u];
     {% endcall %}
     {% endif %}

@@ -1,7 +1,8 @@
 //! The cache write, attention, and the merge of its splits.
 
 use super::{Call, Launch, Planner, Resource};
-use crate::registry::{AttentionKernel, Optional, SHORT_ROWS, Span};
+use crate::registry::tuning;
+use crate::registry::{AttentionKernel, Optional, RowAttentionKernel, SHORT_ROWS, Span};
 use crate::shader::{Access, Binding, Constant};
 use crate::tables::{Splitting, StepShape};
 use kiln_program::op::{Attention, HeadNorm, StoreKv, Visibility};
@@ -69,13 +70,28 @@ impl CacheLayout {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Kernel {
+    Tiles(AttentionKernel),
+    Rows(RowAttentionKernel),
+}
+
 /// How the sequences of one class are spread over workgroups.
 #[derive(Clone, Copy)]
 struct Walk {
     span: Span,
-    kernel: AttentionKernel,
+    kernel: Kernel,
     layout: CacheLayout,
     heads: usize,
+    /// Of one workgroup.
+    queries: usize,
+    /// A split is whole blocks of tokens, and no fewer than `least_blocks`.
+    block: usize,
+    least_blocks: usize,
+    unsplit: usize,
+    busy_workgroups: usize,
+    /// If both kernels serve the class: the most tokens that the one for rows may read again.
+    reread_tokens: Option<usize>,
     /// The most splits of a query, and the most partial results of all queries.
     most_splits: usize,
     most_partials: usize,
@@ -86,8 +102,13 @@ impl Walk {
         self.heads / self.layout.cache.heads
     }
 
+    /// The kernel on tiles leaves a compressed cache's rotation to the merge.
+    fn always_merges(&self) -> bool {
+        self.layout.codec.is_some() && matches!(self.kernel, Kernel::Tiles(_))
+    }
+
     fn launch(&self, shape: &StepShape) -> Option<Launch> {
-        let (class, tuning) = (shape.class(self.span), self.kernel.tuning);
+        let class = shape.class(self.span);
         if class.sequences == 0 {
             return None;
         }
@@ -97,21 +118,29 @@ impl Walk {
             Pool::Window(window) => class.most_tokens.min(window + class.most_rows + PAGE_TOKENS),
             Pool::Full | Pool::Scratch { .. } => class.most_tokens,
         };
+        // The self-test's short contexts must reach both kernels.
+        let allowance = |tuned| if shape.splitting == Splitting::Tuned { tuned } else { 0 };
+        let reread = (class.rows - class.sequences) * longest;
+        let by_row = self.reread_tokens.is_some_and(|most| reread <= allowance(most));
+        if by_row != matches!(self.kernel, Kernel::Rows(_)) {
+            return None;
+        }
         let tokens = match self.layout.pool {
             Pool::Source { .. } => class.sequences * longest,
             _ => class.tokens.min(class.sequences * longest),
         };
-        let query_blocks = (class.most_rows * self.group()).div_ceil(tuning.queries);
+        let query_blocks = (class.most_rows * self.group()).div_ceil(self.queries);
         let walks = query_blocks * self.layout.cache.heads;
         let wanted = match shape.splitting {
             Splitting::Always => longest,
-            Splitting::Tuned if longest > tuning.unsplit => {
-                longest * tuning.busy_workgroups / (tokens * walks)
+            Splitting::Tuned if longest > self.unsplit => {
+                let busy = longest * self.busy_workgroups / (tokens * walks);
+                busy.min(longest.div_ceil(self.least_blocks * self.block))
             }
             _ => 1,
         };
         let room = self.most_splits.min(self.most_partials / (class.rows * self.heads));
-        let span = longest.div_ceil(wanted.min(room).max(1)).next_multiple_of(tuning.block);
+        let span = longest.div_ceil(wanted.min(room).max(1)).next_multiple_of(self.block);
         let splits = longest.div_ceil(span);
         // Under a causal mask a span's rows see half of each other.
         let pairs = class.rows * (tokens / class.sequences).saturating_sub(class.most_rows / 2);
@@ -197,34 +226,71 @@ impl Planner<'_> {
         if let Some(store) = store {
             self.store_kv(store, |shape| !shape.plain_decode);
         }
-        let long = (self.most_rows(output) > SHORT_ROWS).then_some(Span::Long);
-        for span in std::iter::once(Span::Short).chain(long) {
-            let walk = self.walk(op, span)?;
-            let label = if span == Span::Short { "attention short" } else { "attention long" };
-            let fused = store.filter(|_| span == Span::Short);
+        for walk in self.walks(op)? {
+            let fused = store.filter(|_| walk.span == Span::Short);
             let access = if fused.is_some() { Access::Write } else { Access::Read };
             let call = self.attention_call(op, walk, access, output).with(fused, |call, store| {
                 self.with_store(call, store).relying_on(Some(Optional::FusedStore))
             });
+            let label = match (walk.kernel, walk.span) {
+                (Kernel::Rows(_), _) => "row_attention",
+                (_, Span::Short) => "attention short",
+                (_, Span::Long) => "attention long",
+            };
             self.push(label, call, move |shape| walk.launch(shape));
             self.merge_attention(op, walk, output);
         }
         Ok(())
     }
 
-    fn walk(&mut self, op: &Attention, span: Span) -> Result<Walk> {
+    fn walks(&mut self, op: &Attention) -> Result<Vec<Walk>> {
         let (registry, layout) = (self.job.registry, self.cache_layout(op.cache));
-        let kernel = registry.attention(span, layout.width())?;
-        let heads = op.query.width / layout.cache.key_width;
-        let queries = self.most_rows(op.query) * heads;
-        let most_splits = registry.tuning.threads;
+        let (heads, rows) = (op.query.width / layout.cache.key_width, self.most_rows(op.query));
+        let group = heads / layout.cache.heads;
+        let by_row = registry
+            .row_attention(group, layout.width())
+            .filter(|_| layout.cache.value == CachedValue::Separate);
+        let on_tiles = |span| {
+            let kernel = registry.attention(span, layout.width())?;
+            let tuning::Attention { queries, block, unsplit, busy_workgroups, .. } = kernel.tuning;
+            let shared = by_row.is_some() && span == Span::Short;
+            Result::Ok(Walk {
+                span,
+                kernel: Kernel::Tiles(kernel),
+                layout,
+                heads,
+                queries,
+                block,
+                least_blocks: 1,
+                unsplit,
+                busy_workgroups,
+                reread_tokens: shared.then_some(registry.tuning.row_attention.reread_tokens),
+                most_splits: registry.tuning.threads,
+                most_partials: 0,
+            })
+        };
+        let short = on_tiles(Span::Short)?;
+        let mut walks = vec![short];
+        walks.extend(by_row.map(|kernel| Walk {
+            kernel: Kernel::Rows(kernel),
+            queries: group,
+            block: kernel.block,
+            least_blocks: kernel.threads / registry.lanes,
+            unsplit: registry.tuning.row_attention.unsplit,
+            busy_workgroups: registry.tuning.row_attention.busy_workgroups,
+            ..short
+        }));
+        walks.extend((rows > SHORT_ROWS).then(|| on_tiles(Span::Long)).transpose()?);
+
         let partial_words = layout.value_width() + 2;
-        let busy = kernel.tuning.busy_workgroups * kernel.tuning.queries;
-        let most_partials = (busy.min(queries * most_splits))
-            .min(registry.binding_bytes as usize / 4 / partial_words)
-            .max(if layout.codec.is_some() { queries } else { 0 });
-        self.plan.reserve(Resource::Partials, most_partials * partial_words);
-        Ok(Walk { span, kernel, layout, heads, most_splits, most_partials })
+        for walk in &mut walks {
+            walk.most_partials = (walk.busy_workgroups * walk.queries)
+                .min(rows * heads * walk.most_splits)
+                .min(registry.binding_bytes as usize / 4 / partial_words)
+                .max(if walk.always_merges() { rows * heads } else { 0 });
+            self.plan.reserve(Resource::Partials, walk.most_partials * partial_words);
+        }
+        Ok(walks)
     }
 
     /// What `visibility.wgsl` needs.
@@ -253,21 +319,30 @@ impl Planner<'_> {
 
     fn attention_call(&mut self, op: &Attention, walk: Walk, cache: Access, output: Value) -> Call {
         let registry = self.job.registry;
-        let AttentionKernel { tuning, tiles, chunk } = walk.kernel;
-        let threads = tuning.query_teams * tuning.column_teams * registry.lanes;
-        let held = tiles.cooperative.is_some()
-            && !registry.tuning.rolled_loops
-            && walk.span == Span::Long
-            && walk.layout.width() <= registry.tuning.held_query_width;
-        let call = Call::new("attention", threads, registry)
-            .tiles(tiles, registry)
-            .number("queries", tuning.queries)
-            .number("block", tuning.block)
-            .number("chunk", chunk)
-            .number("query_teams", tuning.query_teams)
-            .number("column_teams", tuning.column_teams)
+        let call = match walk.kernel {
+            Kernel::Tiles(AttentionKernel { tuning, tiles, chunk }) => {
+                let threads = tuning.query_teams * tuning.column_teams * registry.lanes;
+                let held = tiles.cooperative.is_some()
+                    && !registry.tuning.rolled_loops
+                    && walk.span == Span::Long
+                    && walk.layout.width() <= registry.tuning.held_query_width;
+                Call::new("attention", threads, registry)
+                    .tiles(tiles, registry)
+                    .number("queries", tuning.queries)
+                    .number("chunk", chunk)
+                    .number("query_teams", tuning.query_teams)
+                    .number("column_teams", tuning.column_teams)
+                    .flag("held_queries", held)
+            }
+            Kernel::Rows(kernel) => Call::new("row_attention", kernel.threads, registry)
+                .relying_on(Some(Optional::RowAttention))
+                .number("parts", kernel.parts)
+                .number("spread", kernel.spread)
+                .number("merged", kernel.merged),
+        };
+        let call = call
+            .number("block", walk.block)
             .number("group", walk.group())
-            .flag("held_queries", held)
             .with(op.soft_cap, |call, cap| call.float("score_cap", cap))
             .operand("query", self.view(op.query))
             .vector_quads("query_rope", self.rope(op.rope.as_ref(), walk.layout.width()))
@@ -288,7 +363,7 @@ impl Planner<'_> {
             let class = shape.class(walk.span);
             let grid = [walk.heads, class.most_rows, class.sequences];
             let bytes = 4 * (launch.splits + 1) * launch.rows * output.width;
-            let needed = launch.splits > 1 || walk.layout.codec.is_some();
+            let needed = launch.splits > 1 || walk.always_merges();
             needed.then_some(Launch { grid, bytes, flops: 0, ..launch })
         });
     }

@@ -207,6 +207,5 @@ impl Call {
             .argument("runs", layout.runs)
             .argument("scale_words", layout.scale_words)
             .argument("scales_start", part.scales_start())
-            .argument("one", 1f32.to_bits() as usize)
     }
 }

@@ -193,19 +193,19 @@ impl Planner<'_> {
         kernel: MatvecKernel,
         serves: &Serves,
     ) {
-        let call = Call::new("matvec", kernel.threads, self.job.registry)
+        let name = if kernel.half { "half_matvec" } else { "matvec" };
+        let call = Call::new(name, kernel.threads, self.job.registry)
+            .relying_on(kernel.half.then_some(Optional::HalfMatvec))
             .relying_on((kernel.tokens > 1).then_some(Optional::BatchedMatvec))
             .number("tokens", kernel.tokens)
             .number("bands", kernel.bands)
-            .number("across", kernel.across)
-            .number("window", kernel.window)
             .weights(*index, part)
             .operand("routing", self.view(product.routing));
         let call = self.with_input(call, product);
         let call = self.with_output(call, product, part);
         let (groups, slots) = (part.matrix_rows().div_ceil(kernel.rows()), product.slots);
         let (work, serves) = (product.work(part), serves.clone());
-        self.push(product.label("matvec"), call, move |shape| {
+        self.push(product.label(name), call, move |shape| {
             let rows = serves.rows(shape)?;
             Some(Launch { grid: [groups, rows.div_ceil(kernel.tokens), slots], ..work(rows) })
         });

@@ -6,6 +6,7 @@ pub mod tuning;
 pub use optional::Optional;
 pub use tuning::Tuning;
 
+use crate::weights::BAND;
 use kiln_program::{Error, Format, Result};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -65,14 +66,19 @@ pub struct MatvecKernel {
     pub tokens: usize,
     pub bands: usize,
     pub threads: usize,
-    pub across: usize,
-    pub window: usize,
+    /// Whether it multiplies in f16.
+    pub half: bool,
 }
 
 impl MatvecKernel {
     /// The weight rows of a workgroup.
     pub fn rows(&self) -> usize {
-        self.threads / self.across * self.bands
+        BAND * self.bands
+    }
+
+    fn workgroup_bytes(&self, lanes: usize) -> usize {
+        let staged = if self.half { 18 * self.tokens.div_ceil(2) } else { 16 * self.tokens } + 2;
+        self.threads * staged + self.threads / lanes * 4 * self.tokens * (self.rows() + 1)
     }
 }
 
@@ -81,6 +87,16 @@ pub struct AttentionKernel {
     pub tuning: tuning::Attention,
     pub tiles: Tiles,
     pub chunk: usize,
+}
+
+/// Its sizes are explained in `row_attention.wgsl`.
+#[derive(Clone, Copy, Debug)]
+pub struct RowAttentionKernel {
+    pub threads: usize,
+    pub block: usize,
+    pub parts: usize,
+    pub spread: usize,
+    pub merged: usize,
 }
 
 /// The two classes of sequences that get kernels of their own.
@@ -129,12 +145,18 @@ impl Registry {
 
     /// The kernel for each range of row counts. Together they cover every count.
     pub fn linear(&self, shape: LinearShape) -> Vec<(Range<usize>, LinearKernel)> {
-        let batched = self.allows(Optional::BatchedMatvec) && shape.experts.is_none();
-        let matvecs = &self.tuning.matvec[..if batched { self.tuning.matvec.len() } else { 1 }];
-        let mut kernels: Vec<_> = matvecs
-            .iter()
-            .map(|&tuned| (tuned.tokens, LinearKernel::Matvec(self.matvec(tuned, shape))))
-            .collect();
+        let Tuning { matvec, half_matvec, .. } = &self.tuning;
+        let half = self.allows(Optional::HalfMatvec)
+            && !half_matvec.is_empty()
+            && matches!(shape.format, Format::Affine { bits: 4, .. });
+        let sized = |tuned: &tuning::Matvec, half| {
+            (tuned.tokens, LinearKernel::Matvec(self.matvec(*tuned, shape, half)))
+        };
+        let mut kernels = vec![sized(&matvec[0], false)];
+        if self.allows(Optional::BatchedMatvec) && shape.experts.is_none() {
+            let batched = if half { &half_matvec[..] } else { &matvec[1..] };
+            kernels.extend(batched.iter().map(|tuned| sized(tuned, half)));
+        }
         if self.allows(Optional::Matmul) {
             let tiles = self.tiles(Optional::CooperativeMatmul);
             let tuning = self.tuning_for(tiles);
@@ -154,27 +176,45 @@ impl Registry {
         ranged.filter(|(rows, _)| !rows.is_empty()).collect()
     }
 
-    fn matvec(&self, tuned: tuning::Matvec, shape: LinearShape) -> MatvecKernel {
-        const STAGED_RUN_BYTES: usize = 9 * 16;
-        let tuning::Matvec { tokens, threads, busy_threads, .. } = tuned;
+    /// The sizes that leave each thread the least to do, while all of them run at once.
+    fn matvec(&self, tuned: tuning::Matvec, shape: LinearShape, half: bool) -> MatvecKernel {
+        let tuning::Matvec { tokens, busy_threads, .. } = tuned;
         // Wide formats fill a thread's registers with fewer rows.
-        let mut bands = (tuned.bands * 8 / shape.format.bits().max(8)).max(1);
-        let most_runs = (self.tuning.matvec_bytes / (tokens * STAGED_RUN_BYTES)).max(1);
-        let mut across = self.lanes / 8;
-        let widest = (threads / 8).min(shape.runs.next_power_of_two()).min(most_runs);
-        while shape.rows_per_token / bands * across < busy_threads {
-            if 2 * across <= widest {
-                across *= 2;
-            } else if bands > 1 {
-                bands /= 2;
-            } else {
-                break;
-            }
+        let most_bands = (tuned.bands * 8 / shape.format.bits().max(8)).max(1);
+        let fewest = MatvecKernel { tokens, bands: most_bands, threads: self.lanes, half };
+        let thread_counts = (self.lanes.ilog2()..=tuned.threads.ilog2()).map(|power| 1 << power);
+        let sizes = thread_counts.flat_map(|threads| {
+            (1..=most_bands).map(move |bands| MatvecKernel { bands, threads, ..fewest })
+        });
+        let fits = |kernel: &MatvecKernel| {
+            shape.rows_per_token.div_ceil(kernel.rows()) * kernel.threads <= busy_threads
+                && kernel.workgroup_bytes(self.lanes) <= self.workgroup_bytes
+        };
+        // Fetching the input costs about as much as one more band.
+        let work = |k: &MatvecKernel| shape.runs.div_ceil(k.threads / BAND) * (k.bands + 1);
+        sizes.filter(fits).min_by_key(work).unwrap_or(fewest)
+    }
+
+    /// `None` if a `group` of heads of that padded width is too much for a team's registers.
+    pub fn row_attention(&self, group: usize, width: usize) -> Option<RowAttentionKernel> {
+        /// Of results. Past half as many, a workgroup has registers for only half its threads.
+        const MOST_NUMBERS: usize = 2048;
+        const SMALL_ARRAYS_BYTES: usize = 2048;
+        let numbers = group * width.max(256);
+        if !self.allows(Optional::RowAttention) || numbers > MOST_NUMBERS || width > 256 {
+            return None;
         }
-        // Windows of equal size leave the least padding.
-        let turns = shape.runs.div_ceil(across);
-        let windows = turns.div_ceil((most_runs / across).max(1));
-        MatvecKernel { tokens, bands, threads, across, window: turns.div_ceil(windows) * across }
+        let tuned = self.tuning.row_attention.threads;
+        let threads = if 2 * numbers > MOST_NUMBERS { tuned / 2 } else { tuned }.max(self.lanes);
+        let parts = (width / 32).next_power_of_two().min(self.lanes / 8);
+        let spread = (width / 8).next_power_of_two().min(self.lanes);
+        // Two keys for each thread halve its reading of the queries.
+        let block = self.lanes / parts * if 32 * parts >= width { 2 } else { 1 };
+        let query_bytes = 4 * group * (width + width / 8);
+        let room = self.workgroup_bytes.checked_sub(query_bytes + SMALL_ARRAYS_BYTES)?;
+        let most_merged = Some(room / (4 * width * threads / self.lanes)).filter(|&n| n > 0)?;
+        let merged = group.div_ceil(group.div_ceil(most_merged));
+        Some(RowAttentionKernel { threads, block, parts, spread, merged })
     }
 
     /// The tuned tile, shrunk until heads of that padded width fit in workgroup memory.

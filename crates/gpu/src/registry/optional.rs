@@ -8,7 +8,9 @@ pub enum Optional {
     CooperativeMatmul,
     CooperativeAttention,
     Matmul,
+    HalfMatvec,
     BatchedMatvec,
+    RowAttention,
     FusedStore,
     DeltaSpan,
     FusedNorm,
@@ -16,11 +18,13 @@ pub enum Optional {
 }
 
 impl Optional {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::CooperativeMatmul,
         Self::CooperativeAttention,
         Self::Matmul,
+        Self::HalfMatvec,
         Self::BatchedMatvec,
+        Self::RowAttention,
         Self::FusedStore,
         Self::DeltaSpan,
         Self::FusedNorm,
@@ -48,7 +52,9 @@ impl Optional {
             Self::CooperativeMatmul => ("cooperative_matmul", "the matmul on plain tiles"),
             Self::CooperativeAttention => ("cooperative_attention", "attention on plain tiles"),
             Self::Matmul => ("matmul", "the matvec for any number of rows"),
+            Self::HalfMatvec => ("half_matvec", "the matvec in f32"),
             Self::BatchedMatvec => ("batched_matvec", "the matvec for one row at a time"),
+            Self::RowAttention => ("row_attention", "attention on tiles for decoding too"),
             Self::FusedStore => ("fused_store", "a separate cache write"),
             Self::DeltaSpan => ("delta_span", "the one-token delta kernel for long spans too"),
             Self::FusedNorm => ("fused_norm", "a separate norm"),

@@ -3,8 +3,8 @@
 use kiln_program::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-/// `bands` of 8 weight rows for each thread. Columns are shared between more threads until the
-/// dispatch has `busy_threads`.
+/// A workgroup has at most so many `threads`, and `bands` of 8 weight rows. The device runs
+/// `busy_threads` at once.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Matvec {
     pub tokens: usize,
@@ -37,6 +37,16 @@ pub struct Attention {
     pub busy_workgroups: usize,
 }
 
+/// As [`Attention`], for the kernel that takes a row at a time.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RowAttention {
+    pub threads: usize,
+    pub unsplit: usize,
+    pub busy_workgroups: usize,
+    /// Each drafted row reads its context again. Past so many such tokens, tiles are faster.
+    pub reread_tokens: usize,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tuning {
@@ -51,13 +61,14 @@ pub struct Tuning {
     pub rolled_loops: bool,
     /// By rising `tokens`, from 1. The last serves up to its own count, and then the matmuls do.
     pub matvec: Vec<Matvec>,
-    /// The most workgroup memory for a matvec's input.
-    pub matvec_bytes: usize,
+    /// For 4-bit affine weights these replace all but the first, if there are any.
+    pub half_matvec: Vec<Matvec>,
     /// By rising `tokens`.
     pub matmul: Vec<Matmul>,
     pub expert_matmul: Matmul,
     /// Rows are grouped by expert once the average expert has so many.
     pub rows_per_expert: usize,
+    pub row_attention: RowAttention,
     pub short_attention: Attention,
     pub long_attention: Attention,
     /// The widest head whose queries stay in registers.
@@ -81,6 +92,11 @@ const fn attention(tile: [usize; 2], teams: [usize; 2], splits: [usize; 2]) -> A
     Attention { queries, block, query_teams, column_teams, unsplit, busy_workgroups }
 }
 
+const fn row_attention(threads: usize, splits: [usize; 2], reread_tokens: usize) -> RowAttention {
+    let [unsplit, busy_workgroups] = splits;
+    RowAttention { threads, unsplit, busy_workgroups, reread_tokens }
+}
+
 impl Tuning {
     /// Not measured: the tiles are those that MLX and llama.cpp use on Apple's chips. Its modest
     /// sizes also serve unknown devices, and plain tiles anywhere.
@@ -91,10 +107,16 @@ impl Tuning {
             wide_threads: 512,
             vector_tiles: false,
             rolled_loops: false,
-            matvec: [[1, 2, 128, 16384], [2, 2, 128, 16384], [4, 2, 128, 16384], [6, 2, 128, 8192]]
-                .map(matvec)
-                .into(),
-            matvec_bytes: 10 << 10,
+            matvec: [
+                [1, 2, 128, 32768],
+                [2, 2, 128, 32768],
+                [4, 2, 128, 16384],
+                [6, 2, 128, 16384],
+            ]
+            .map(matvec)
+            .into(),
+            // Most of Apple's chips multiply f16 no faster than f32.
+            half_matvec: Vec::new(),
             matmul: vec![
                 matmul([16, 64, 64], [1, 4], 128),
                 matmul([32, 64, 32], [2, 2], 128),
@@ -102,6 +124,7 @@ impl Tuning {
             ],
             expert_matmul: matmul([16, 64, 64], [1, 4], 1),
             rows_per_expert: 3,
+            row_attention: row_attention(256, [256, 128], 1024),
             short_attention: attention([8, 32], [1, 4], [256, 256]),
             long_attention: attention([32, 32], [4, 1], [512, 64]),
             held_query_width: 128,
@@ -109,8 +132,11 @@ impl Tuning {
         }
     }
 
-    /// The fastest of a small sweep on an H100.
+    /// The fastest of sweeps on an H200.
     pub fn nvidia() -> Self {
+        const PROCESSORS: usize = 132;
+        /// The threads that run at once if each has all the registers that it can.
+        const BUSY: usize = 256 * PROCESSORS;
         Self {
             name: "nvidia".into(),
             threads: 256,
@@ -118,22 +144,30 @@ impl Tuning {
             vector_tiles: true,
             rolled_loops: false,
             matvec: [
-                [1, 1, 512, 262144],
-                [2, 2, 256, 65536],
-                [3, 4, 256, 32768],
-                [5, 2, 128, 32768],
+                [1, 4, 512, 2 * BUSY],
+                [2, 4, 256, BUSY],
+                [3, 4, 256, BUSY],
+                [5, 4, 256, BUSY],
             ]
             .map(matvec)
             .into(),
-            matvec_bytes: 24 << 10,
+            half_matvec: [
+                [2, 6, 256, BUSY],
+                [4, 6, 256, BUSY],
+                [5, 6, 256, BUSY],
+                [8, 4, 256, BUSY],
+            ]
+            .map(matvec)
+            .into(),
             matmul: vec![
-                matmul([16, 128, 64], [1, 4], 512),
+                matmul([16, 128, 128], [1, 8], 512),
                 matmul([32, 128, 128], [1, 4], 512),
                 matmul([64, 128, 64], [1, 4], 256),
                 matmul([128, 128, 32], [2, 2], 256),
             ],
             expert_matmul: matmul([64, 128, 64], [1, 4], 1),
             rows_per_expert: 2,
+            row_attention: row_attention(512, [512, PROCESSORS], 8192),
             short_attention: attention([16, 64], [1, 4], [256, 256]),
             long_attention: attention([64, 32], [4, 2], [512, 256]),
             held_query_width: 128,
@@ -149,9 +183,10 @@ impl Tuning {
             wide_threads: 64,
             rolled_loops: true,
             matvec: [[1, 2, 32, 64], [4, 2, 32, 64]].map(matvec).into(),
-            matvec_bytes: 2400,
+            half_matvec: vec![matvec([5, 2, 32, 64])],
             matmul: vec![matmul([32, 32, 32], [2, 2], 4)],
             expert_matmul: matmul([16, 32, 32], [1, 4], 1),
+            row_attention: row_attention(32, [256, 8], 256),
             short_attention: attention([8, 64], [1, 8], [256, 8]),
             long_attention: attention([16, 64], [1, 8], [512, 8]),
             ..Self::apple()
@@ -175,7 +210,7 @@ impl Tuning {
     fn fault(&self, lanes: usize) -> Option<&'static str> {
         let powers = |sizes: &[usize]| sizes.iter().all(|size| size.is_power_of_two());
         let threads = |count: usize| powers(&[count]) && (32..=1024).contains(&count);
-        let matvec = |m: &Matvec| m.tokens > 0 && powers(&[m.bands]) && threads(m.threads);
+        let matvec = |m: &Matvec| m.tokens > 0 && m.bands > 0 && threads(m.threads);
         let matmul = |m: &Matmul| {
             powers(&[m.tokens, m.rows, m.depth, m.token_teams, m.row_teams])
                 && (32..=super::PACKED_COLUMNS).contains(&m.depth)
@@ -186,14 +221,18 @@ impl Tuning {
                 && a.block >= 16
                 && a.busy_workgroups > 0
         };
+        let by_row = self.row_attention;
         [
             (threads(self.threads) && threads(self.wide_threads), "threads"),
             (self.matvec.first().is_some_and(|first| first.tokens == 1), "the first matvec"),
             (self.matvec.iter().all(matvec), "matvec"),
             (self.matvec.is_sorted_by_key(|matvec| matvec.tokens), "the order of matvec"),
+            (self.half_matvec.iter().all(matvec), "half_matvec"),
+            (self.half_matvec.is_sorted_by_key(|matvec| matvec.tokens), "the order of half_matvec"),
             (!self.matmul.is_empty() && self.matmul.iter().all(matmul), "matmul"),
             (self.matmul.is_sorted_by_key(|matmul| matmul.tokens), "the order of matmul"),
             (matmul(&self.expert_matmul), "expert_matmul"),
+            (threads(by_row.threads) && by_row.busy_workgroups > 0, "row_attention"),
             (attention(&self.short_attention), "short_attention"),
             (attention(&self.long_attention), "long_attention"),
         ]

@@ -8,6 +8,7 @@ use kiln_program::{
     Capacity, Limits, PAGE_TOKENS, PageId, Random, Recurrence, Sequence, SlotId, Space, Step,
     Token, TokenId,
 };
+use std::collections::BTreeSet;
 
 /// The steps of a probe, as the rows of up to two sequences.
 pub struct Script {
@@ -27,12 +28,11 @@ impl Script {
         } else if let Some((routing, experts)) = probe.routing {
             vec![vec![1], vec![tuning.rows_per_expert * experts / (routing.width / 2) + 2]]
         } else if multiplies {
-            let matvecs = tuning.matvec.iter().map(|matvec| matvec.tokens);
+            let matvecs = tuning.matvec.iter().chain(&tuning.half_matvec);
+            let matmuls = tuning.matmul.iter().rev().skip(1).map(|matmul| matmul.tokens);
             // Each kernel serves from one row past the count of the one before.
-            let counts = matvecs.chain(tuning.matmul.iter().map(|matmul| matmul.tokens));
-            let mut counts: Vec<_> = [0].into_iter().chain(counts).map(|n| vec![n + 1]).collect();
-            counts.pop();
-            counts
+            let counts = matvecs.map(|matvec| matvec.tokens).chain(matmuls).chain([0]);
+            BTreeSet::from_iter(counts).into_iter().map(|count| vec![count + 1]).collect()
         } else {
             vec![vec![6]]
         };

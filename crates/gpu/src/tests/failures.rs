@@ -96,7 +96,7 @@ fn a_kernel_that_does_not_compile_is_replaced() {
 
 #[test]
 fn a_wrong_kernel_with_no_plainer_variant_stops_the_load() {
-    let Some(device) = broken("matvec.wgsl", "fma(a.w, b.w,", "fma(a.w, b.z,") else { return };
+    let Some(device) = broken("matvec.wgsl", "* next_weights;", "* 2.0;") else { return };
     let (network, limits) = norm_and_linear();
     let error = device.load(&network, &limits, &Capacity::default(), &|_| {}).err().unwrap();
     assert!(matches!(&error, Error::Unsupported(text) if text.contains("matvec")), "{error}");

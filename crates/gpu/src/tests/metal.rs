@@ -2,7 +2,7 @@
 
 use crate::metal::{parse, translate};
 use crate::plan::{Job, Plan};
-use crate::registry::{Optional, Registry};
+use crate::registry::{Optional, Registry, Tuning};
 use crate::shader::{SOURCES, Templates, Variant};
 use naga::{AddressSpace, CooperativeSize, Expression, Handle, Literal, MathFunction, TypeInner};
 use std::collections::{BTreeSet, HashSet};
@@ -95,8 +95,12 @@ fn statements(block: &naga::Block) -> Vec<&naga::Statement> {
 /// The variants that the op cases need on Metal, with and without the optional kernels.
 fn metal_variants() -> HashSet<Variant> {
     let plain = Optional::ALL.into_iter().filter(|&optional| optional != Optional::Matmul);
-    let registries =
-        [Registry::metal(), Registry { disabled: plain.collect(), ..Registry::metal() }];
+    let tuning = Tuning { half_matvec: Tuning::software().half_matvec, ..Tuning::apple() };
+    let registries = [
+        Registry::metal(),
+        Registry { disabled: plain.collect(), ..Registry::metal() },
+        Registry { tuning, ..Registry::metal() },
+    ];
     let mut variants = HashSet::new();
     for case in kiln_conformance::cases() {
         let trial = case.trial().unwrap();

@@ -1,0 +1,112 @@
+// The matvec for several tokens and 4-bit affine weights, where f32 arithmetic would be the limit.
+//
+// It multiplies pairs of f16, but only within a run: codes are exact once centred, the run's inputs
+// are scaled so that nothing overflows, and runs add up in f32. Half a crew fetches a token's run of
+// the input, an octet each, so a crew takes two tokens at a turn.
+// Grid: bands, tokens, slots.
+{% include "include/matvec_rows.wgsl" %}
+{% set turns = range((tokens + 1) // 2) %}
+
+// A run's 32 products with centred codes stay within f16.
+const PEAK = 128.0;
+const TURNS = (TOKENS + 1u) / 2u;
+// The padding puts the crews of a team on different memory banks.
+const CREW_OCTETS = TURNS * 8u + 1u;
+var<workgroup> staged: array<vec4<u32>, CREWS * CREW_OCTETS>;
+// For each crew and token: what undoes the scaling, and the sum of the inputs.
+var<workgroup> run_factors: array<vec2<f32>, CREWS * TURNS * 2u>;
+
+fn octet_dot(codes: array<vec2<f16>, 4>, octet: vec4<u32>, sum: vec2<f16>) -> vec2<f16> {
+    var result = sum;
+{% for pair in range(4) %}
+    result = fma(codes[{{ pair }}], bitcast<vec2<f16>>(octet[{{ pair }}]), result);
+{% endfor %}
+    return result;
+}
+
+{% macro prefetch(first) %}
+    let quad = {{ first }} * 8u + own_quad;
+    next_weights = mat2x4(norm_weights(quad), norm_weights(quad + 1u));
+{% for turn in turns %}
+    next_inputs[{{ turn }}] = mat2x4(load_input(group, {{ 2 * turn }}u + half, quad), load_input(group, {{ 2 * turn }}u + half, quad + 1u));
+{% endfor %}
+    next_runs = load_runs(group, matrix, {{ first }}, thread);
+{% endmacro %}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let matrix = matrix_of(group);
+    if !holds_matrix(matrix) {
+        return;
+    }
+    hide_constants(thread);
+    let crew = thread / 8u;
+    let half = thread / 4u % 2u;
+    let own_quad = crew * 8u + thread % 4u * 2u;
+    var next_weights: mat2x4<f32>;
+    var next_inputs: array<mat2x4<f32>, TURNS>;
+    var next_runs: Runs;
+{{ prefetch("0u") }}
+    var sums: Sums;
+    var squares: array<f32, TURNS>;
+
+    for (var first = 0u; first < args.runs; first += CREWS) {
+        // Columns are whole runs, so a crew's are all real or all repeated.
+        let real = f32(first + crew < args.runs);
+{% for turn in turns %}
+        {
+            let input = next_inputs[{{ turn }}];
+            squares[{{ turn }}] += real * add_dot(dot(input[0], input[0]), input[1], input[1]);
+            let low = input[0] * next_weights[0];
+            let high = input[1] * next_weights[1];
+            let peaks = max(abs(low), abs(high));
+            let peak = strided_max(max(max(peaks.x, peaks.y), max(peaks.z, max(peaks.w, 1e-20))), 1u, 4u);
+            let total = strided_sum(dot(low + high, vec4(1.0)), 1u, 4u);
+            staged[crew * CREW_OCTETS + {{ 8 * turn }}u + thread % 8u] = zip_octet(low * (PEAK / peak), high * (PEAK / peak));
+            run_factors[(crew * TURNS + {{ turn }}u) * 2u + half] = real * vec2(peak / PEAK, total);
+        }
+{% endfor %}
+        let runs = next_runs;
+        if first + CREWS < args.runs {
+{{ prefetch("(first + CREWS)") }}
+        }
+        workgroupBarrier();
+
+        var dots = array<array<vec2<f16>, BANDS>, TOKENS>();
+{% for octet in range(4) %}
+        {
+    {% for band in range(bands) %}
+            let codes{{ band }} = nibble_pairs(runs[{{ band }}].words[{{ octet }}], 8h);
+    {% endfor %}
+    {% for token in range(tokens) %}
+            let x{{ token }} = staged[crew * CREW_OCTETS + {{ 4 * token + octet }}u];
+        {% for band in range(bands) %}
+            dots[{{ token }}][{{ band }}] = octet_dot(codes{{ band }}, x{{ token }}, dots[{{ token }}][{{ band }}]);
+        {% endfor %}
+    {% endfor %}
+        }
+{% endfor %}
+{% for band in range(bands) %}
+        let scale{{ band }} = stored_scale(runs[{{ band }}]).x;
+        let centre{{ band }} = stored_scale(runs[{{ band }}]).y + 8.0 * scale{{ band }};
+{% endfor %}
+{% for token in range(tokens) %}
+        let factors{{ token }} = run_factors[crew * TURNS * 2u + {{ token }}u];
+    {% for band in range(bands) %}
+        {
+            let product = f32(dots[{{ token }}][{{ band }}].x + dots[{{ token }}][{{ band }}].y);
+            sums[{{ token }}][{{ band }}] = fma(product, scale{{ band }} * factors{{ token }}.x, fma(centre{{ band }}, factors{{ token }}.y, sums[{{ token }}][{{ band }}]));
+        }
+    {% endfor %}
+{% endfor %}
+        workgroupBarrier();
+    }
+
+{% for turn in turns if normed %}
+    let squares{{ turn }} = strided_sum(strided_sum(squares[{{ turn }}], 1u, 4u), 8u, LANES);
+    if {{ 2 * turn }}u + half < TOKENS {
+        team_squares[thread / LANES * TOKENS + {{ 2 * turn }}u + half] = squares{{ turn }};
+    }
+{% endfor %}
+    finish(group, matrix, thread, sums);
+}

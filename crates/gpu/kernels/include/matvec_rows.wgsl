@@ -1,0 +1,70 @@
+{# What the matvecs share: how threads find their weights, and how their sums become outputs.
+
+   A workgroup takes `TOKENS` tokens and `BANDS` bands of 8 weight rows. Eight threads make a crew,
+   which takes every `CREWS`th run of those rows, and a thread has one row in each band. #}
+{% include "include/reduce.wgsl" %}
+{% include "include/weights.wgsl" %}
+{% include "include/linear_input.wgsl" %}
+{% include "include/linear_output.wgsl" %}
+
+const TEAMS = THREADS / LANES;
+const CREWS = THREADS / 8u;
+const ROWS = BANDS * 8u;
+
+var<workgroup> team_sums: array<f32, TEAMS * TOKENS * ROWS>;
+// Of each token's input, for a fused norm.
+var<workgroup> team_squares: array<f32, TEAMS * TOKENS>;
+
+alias Runs = array<Run, BANDS>;
+alias Sums = array<array<f32, BANDS>, TOKENS>;
+
+fn matrix_of(group: vec3<u32>) -> u32 {
+    return {{ "u32(routing_at(group.y * TOKENS, group.z))" if routing else "group.z" }};
+}
+
+fn load_input(group: vec3<u32>, token: u32, quad: u32) -> vec4<f32> {
+    return clamped_quad(min(group.y * TOKENS + token, args.rows - 1u), group.z, quad);
+}
+
+fn load_runs(group: vec3<u32>, matrix: u32, first_run: u32, thread: u32) -> Runs {
+    let run = min(first_run + thread / 8u, args.runs - 1u);
+    return Runs(
+{% for band in range(bands) %}
+        load_run(stored_row(matrix, group.x * ROWS + {{ 8 * band }}u + thread % 8u), run),
+{% endfor %}
+    );
+}
+
+fn row_sum(token: u32, row: u32) -> f32 {
+    var sum = 0.0;
+    for (var team = 0u; team < TEAMS; team++) {
+        sum += team_sums[(team * TOKENS + token) * ROWS + row];
+    }
+    return sum;
+}
+
+fn finish(group: vec3<u32>, matrix: u32, thread: u32, sums: Sums) {
+{% for token in range(tokens) %}
+    {% for band in range(bands) %}
+    team_sums[(thread / LANES * TOKENS + {{ token }}u) * ROWS + {{ 8 * band }}u + thread % 8u] = strided_sum(sums[{{ token }}][{{ band }}], 8u, LANES);
+    {% endfor %}
+{% endfor %}
+    workgroupBarrier();
+
+    for (var index = thread; index < TOKENS * ROWS / STACK; index += THREADS) {
+        let token = index / (ROWS / STACK);
+        let row = index % (ROWS / STACK) * STACK;
+        let held_output = (group.x * ROWS + row) / STACK;
+        if group.y * TOKENS + token < args.rows && held_output < args.outputs {
+            var pair = vec2(row_sum(token, row), row_sum(token, row + STACK - 1u));
+{% if normed %}
+            var total = 0.0;
+            for (var team = 0u; team < TEAMS; team++) {
+                total += team_squares[team * TOKENS + token];
+            }
+            pair *= norm_factor(total);
+{% endif %}
+            emit(group.y * TOKENS + token, group.z, matrix, held_output, pair);
+        }
+    }
+}
