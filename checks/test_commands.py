@@ -121,6 +121,19 @@ def test_bench_runs_a_bare_shape(tiny):
     assert sum(kernel["calls"] for kernel in report["decode_profile"]) > 0
 
 
+def test_bench_checks_wrong_drafts_in_every_step(tiny):
+    def flops_a_call(*drafts):
+        flags = ["--device", "cpu", "--prefill", "0", "--decode", "32", "--profile", "--json"]
+        profile = json.loads(kiln("bench", tiny / "config.json", *flags, *drafts))["decode_profile"]
+        linears = [kernel for kernel in profile if "linear" in kernel["kernel"].lower()]
+        return sum(k["flops"] for k in linears) / sum(k["calls"] for k in linears)
+
+    plain = flops_a_call()
+    assert flops_a_call("--wrong-drafts", "0") == pytest.approx(plain)
+    # The profile runs on to the end of the context, where drafts are cut short.
+    assert 4.5 * plain < flops_a_call("--wrong-drafts", "4") <= 5 * plain
+
+
 @pytest.mark.skipif(not shutil.which("chrt"), reason="sets Linux's scheduling policy")
 def test_bench_profiles_an_engine_that_outruns_its_reader(tiny):
     # On one core under the batch policy, a thread that wakes does not interrupt the engine.

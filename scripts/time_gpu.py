@@ -38,8 +38,9 @@ WORKS = {
     "sampled": Work(
         DENSE, "Decode, sampled", "--prefill 0 --temperature 0.8 --top-k 40 --top-p 0.95"
     ),
-    # Such a step costs at least as much as one that checks four drafted tokens.
-    "five-rows": Work(DENSE, "5 streams", "--prefill 0 --streams 5"),
+    "eight": Work(DENSE, "8 streams", "--prefill 0 --streams 8"),
+    "unmatched": Work(DENSE, "Decode, `ngram` with no match", "--prefill 0 --wrong-drafts 0"),
+    "drafts": Work(DENSE, "Steps that check 4 drafted tokens", "--prefill 0 --wrong-drafts 4"),
     "f16": Work(DENSE, "8 streams, 16,384 deep, `f16`", DEEP_CROWD),
     "k8v3": Work(DENSE, "8 streams, 16,384 deep, `k8v3`", f"{DEEP_CROWD} --kv-cache k8v3"),
     "hybrid-decode": Work(HYBRID, "Decode", "--prefill 0"),

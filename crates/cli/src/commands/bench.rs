@@ -31,6 +31,9 @@ pub struct Args {
     /// The sequences that decode together
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1, 1024>)]
     streams: usize,
+    /// Time speculation that gains nothing: check N wrong tokens a step, or with 0 find no match
+    #[arg(long, value_name = "N", value_parser = count::<0, { tools::MOST_DRAFTED }>)]
+    wrong_drafts: Option<usize>,
     /// The timed runs, of which the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count::<1, 1000>)]
     repetitions: usize,
@@ -54,12 +57,13 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
-    let Args { prefill, decode, depth, streams, repetitions, profile, .. } = args;
+    let Args { prefill, decode, depth, streams, wrong_drafts, repetitions, profile, .. } = args;
     let mut sampling = Sampling::default();
     (sampling.temperature, sampling.top_k, sampling.top_p) =
         (args.temperature, args.top_k, args.top_p);
     sampling.validate()?;
-    let work = Workloads { prefill, decode, depth, streams, sampling, repetitions, profile };
+    let work =
+        Workloads { prefill, decode, depth, streams, wrong_drafts, sampling, repetitions, profile };
     let reporter = Reporter::default();
     let mut bench =
         Bench::load(&args.model, &args.load.options(), work, &|at| reporter.loading(at))?;

@@ -27,6 +27,11 @@ pub trait Drafter: Send {
         0.0
     }
 
+    /// A length to draft whatever its chances are, for benchmarks.
+    fn fixed_length(&self) -> Option<usize> {
+        None
+    }
+
     /// Fills in the drafts. `target` is idle, so that a head which is one of its programs can read
     /// the latest step's kept values and run there.
     fn draft(&mut self, target: &mut dyn Backend, drafts: &mut [Draft]) -> Result<()>;

@@ -98,13 +98,16 @@ impl Speculation {
     /// A drafted token is worth its row if it adds tokens faster than the step makes them anyway.
     fn length(&mut self, task: &Task, load: usize) -> usize {
         let confidence = self.drafter.confidence(task.id, task.tokens());
+        let most = MAX_TENTATIVE.min(task.tokens_left().saturating_sub(1));
+        if let Some(length) = self.drafter.fixed_length() {
+            return length.min(most);
+        }
         let record = self.records.entry(task.id).or_default();
         let chance = record.chance(confidence, task.tokens().len());
 
         let (Prices { row, stall }, load) = (self.prices, load as f32);
         let step_rate = load / (1.0 + row * (load - 1.0));
         let break_even = row * step_rate + self.drafter.token_cost();
-        let most = MAX_TENTATIVE.min(task.tokens_left().saturating_sub(1));
         let gains = (1..=most).map(|depth| chance.powi(depth as i32) - break_even);
         let gains = gains.take_while(|&gain| gain > 0.0);
         if gains.clone().sum::<f32>() > stall * step_rate { gains.count() } else { 0 }

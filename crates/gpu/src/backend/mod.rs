@@ -21,7 +21,7 @@ use profile::Profiler;
 use std::collections::HashMap;
 
 /// A step's first command buffer is short, so that an idle device starts while the rest is encoded.
-const FIRST_DISPATCHES: usize = 48;
+const FIRST_DISPATCHES: usize = 12;
 
 pub struct Gpu {
     context: Context,

@@ -69,6 +69,9 @@ pub(crate) enum Drafting {
     Off,
     Ngram,
     Model(Network),
+    /// Makes a drafter that needs no memory to speak of.
+    #[cfg(feature = "internal-tools")]
+    Given(Box<dyn Fn() -> Box<dyn kiln_engine::Drafter>>),
 }
 
 pub(crate) fn drafting(

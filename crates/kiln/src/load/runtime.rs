@@ -130,6 +130,8 @@ impl Runtime {
         let drafter: Option<Box<dyn Drafter>> = match drafting {
             Drafting::Off => None,
             Drafting::Ngram => Some(Box::new(NgramDrafter::default())),
+            #[cfg(feature = "internal-tools")]
+            Drafting::Given(make) => Some(make()),
             Drafting::Model(draft) => {
                 let backend = load(draft, &capacities[1])?;
                 Some(Box::new(ModelDrafter::new(backend, draft, limits, &capacities[1], network)?))

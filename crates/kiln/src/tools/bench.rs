@@ -1,9 +1,12 @@
-//! Measures speed through the real scheduler and sampler, with no prefix cache or speculation.
+//! Measures speed through the real scheduler and sampler, with no prefix cache and no gain from
+//! speculation.
 
+mod drafts;
 mod whisper;
 
 use crate::load::{self, Drafting, Processor, Runtime, Workload};
 use crate::{Error, LoadOptions, Progress, Result, Sampling};
+use drafts::WrongDrafter;
 use kiln_engine::{Event, Request, Sink, Ticket};
 use kiln_models::speech::{Speech, Whisper};
 use kiln_program::{OpProfile, Peak, Random, TokenId};
@@ -30,6 +33,8 @@ pub struct Workloads {
     /// The tokens in each stream's cache when decoding starts.
     pub depth: usize,
     pub streams: usize,
+    /// The wrong tokens that each stream drafts in every step. With 0 it only looks for a match.
+    pub wrong_drafts: Option<usize>,
     pub sampling: Sampling,
     pub repetitions: usize,
     pub profile: bool,
@@ -63,9 +68,14 @@ impl Bench {
         let mut built = load::build(&super::checkpoint_or_shape(name, progress)?, options)?;
         let mut whisper = None;
         if let Some(Speech::Whisper(model)) = &built.speech {
+            if work.wrong_drafts.is_some() {
+                return Err(Error::Load("Whisper does not speculate".into()));
+            }
             (whisper, work.prefill, work.depth) = (Some(model.clone()), 0, 0);
         }
-        let decoded = if work.decode == 0 { 0 } else { work.depth.saturating_add(work.decode) };
+        let drafted = work.wrong_drafts.unwrap_or(0);
+        let decoded =
+            if work.decode == 0 { 0 } else { work.depth.saturating_add(work.decode + drafted) };
         let needed = work.prefill.max(decoded).saturating_add(2);
         if needed > built.context_length {
             let context = built.context_length;
@@ -78,9 +88,12 @@ impl Bench {
         built.context_length = built.context_length.min(needed + head_start);
         let mut options = options.clone();
         options.max_context = Some(built.context_length);
-        let workload =
-            Workload { sequences: work.streams, output_rows: work.streams, prefix_cache: false };
-        let runtime = Runtime::start(&built, &Drafting::Off, &options, workload, progress)?;
+        let output_rows = work.streams * (1 + drafted);
+        let workload = Workload { sequences: work.streams, output_rows, prefix_cache: false };
+        let drafting = work.wrong_drafts.map_or(Drafting::Off, |length| {
+            Drafting::Given(Box::new(move || Box::new(WrongDrafter::new(length))))
+        });
+        let runtime = Runtime::start(&built, &drafting, &options, workload, progress)?;
         let plan = &runtime.plan;
         if plan.context_length < needed
             || plan.sequences < work.streams

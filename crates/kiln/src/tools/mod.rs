@@ -10,7 +10,7 @@ pub use bench::{Bench, Measurement, Workloads};
 pub use doctor::{Diagnosis, diagnose, write_metal_source};
 pub use kiln_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use kiln_models::hub;
-pub use kiln_program::{OpProfile, Peak};
+pub use kiln_program::{MAX_TENTATIVE as MOST_DRAFTED, OpProfile, Peak};
 pub use perplexity::{Perplexity, perplexity};
 
 use crate::memory::Budget;
