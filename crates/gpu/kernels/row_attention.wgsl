@@ -1,6 +1,6 @@
 // Attention for decoding, in f32, bound by reading the cache once.
 //
-// A workgroup takes one row, one cache head with the `GROUP` queries that share it, and one split of
+// A workgroup takes one row, one cache head, `QUERIES` of the `GROUP` that share it, and one split of
 // the tokens. Its teams take turns at blocks of `BLOCK` tokens, each with a softmax of its own, and
 // meet only at the end. A block goes from the cache straight into registers:
 //
@@ -8,7 +8,7 @@
 // - For the results, `SPREAD` threads take an octet of columns each, and `SLOTS` share out the tokens.
 //
 // With a `key` operand it can first store the step's own tokens, which saves a dispatch.
-// Grid: rows of a sequence and splits, cache heads, sequences.
+// Grid: rows of a sequence, their queries and splits; cache heads; sequences.
 {% from "include/loops.wgsl" import repeat %}
 {% import "include/heads.wgsl" as heads %}
 {% include "include/reduce.wgsl" %}
@@ -28,6 +28,7 @@
 {% set value_share = (width // 8 + spread - 1) // spread %}
 
 const TEAMS = THREADS / LANES;
+const QUERY_BLOCKS = (GROUP + QUERIES - 1u) / QUERIES;
 const ACROSS = LANES / PARTS;
 const SLOTS = LANES / SPREAD;
 const KEY_TURNS = {{ key_turns }}u;
@@ -36,10 +37,15 @@ const VALUE_TURNS = {{ value_turns }}u;
 const VALUE_SHARE = {{ value_share }}u;
 
 // A group has 8 quads, and one more that puts the parts on different memory banks.
-var<workgroup> queries: array<vec4<f32>, GROUP * GROUPS * 9u>;
+var<workgroup> staged_queries: array<vec4<f32>, QUERIES * GROUPS * 9u>;
 // Each team's reference score and total weight for a query, and its results for `MERGED` queries.
-var<workgroup> team_softmax: array<vec2<f32>, GROUP * TEAMS>;
+var<workgroup> team_softmax: array<vec2<f32>, QUERIES * TEAMS>;
 var<workgroup> team_results: array<vec4<f32>, MERGED * TEAMS * WIDTH / 4u>;
+
+// Past the end of the group, its last query is done again.
+fn head_of(group: vec3<u32>, query: u32) -> u32 {
+    return group.y * GROUP + min(group.x / args.splits % QUERY_BLOCKS * QUERIES + query, GROUP - 1u);
+}
 
 fn stage_query(row: u32, head: u32, query: u32, lane: u32) {
     var numbers = load_query(row, head, lane);
@@ -48,7 +54,7 @@ fn stage_query(row: u32, head: u32, query: u32, lane: u32) {
         let quad = vec4(x, subgroupShuffleXor(x, 1u), subgroupShuffleXor(x, 2u), subgroupShuffleXor(x, 3u));
         let column = index * LANES + lane;
         if lane % 4u == 0u {
-            queries[(query * GROUPS + column / 32u) * 9u + column % 32u / 4u] = quad;
+            staged_queries[(query * GROUPS + column / 32u) * 9u + column % 32u / 4u] = quad;
         }
     }
 }
@@ -58,7 +64,7 @@ fn widened(pairs: vec2<u32>) -> vec4<f32> {
 }
 
 // A team adds up all teams' results for one query, and hands them on.
-fn finish_query(sequence: Sequence, own_row: u32, cache_head: u32, split: u32, query: u32, lane: u32) {
+fn finish_query(sequence: Sequence, own_row: u32, head: u32, split: u32, query: u32, lane: u32) {
     var reference = LOWEST;
     for (var team = 0u; team < trips(TEAMS); team++) {
         reference = max(reference, team_softmax[query * TEAMS + team].x);
@@ -73,7 +79,6 @@ fn finish_query(sequence: Sequence, own_row: u32, cache_head: u32, split: u32, q
             results[index] += weight * team_results[((query % MERGED * TEAMS + team) * WIDTH + index * LANES + lane) / 4u][lane % 4u];
         }
     }
-    let head = cache_head * GROUP + query;
     if args.splits > 1u {
         let at = partial_at(sequence, own_row, head, split);
         for (var index = 0u; index < trips(SHARE); index++) {
@@ -127,7 +132,7 @@ fn main(
     let sequence = nth_sequence(group.z);
     let cache_head = group.y;
     let split = group.x % args.splits;
-    let own_row = group.x / args.splits;
+    let own_row = group.x / args.splits / QUERY_BLOCKS;
     let pages = page_table(sequence, args.pool);
     let split_start = first_split_token(sequence) + split * args.span;
     let seen = visible(sequence, min(own_row, sequence.rows - 1u));
@@ -146,8 +151,8 @@ fn main(
     var keys: array<array<StoredKey, KEY_SHARE>, KEY_TURNS>;
     var values: array<array<StoredOctet, VALUE_SHARE>, VALUE_TURNS>;
 {{ locate("first_block") }}
-    for (var query = team; query < GROUP; query += TEAMS) {
-        stage_query(sequence.first_row + own_row, cache_head * GROUP + query, query, lane);
+    for (var query = team; query < QUERIES; query += TEAMS) {
+        stage_query(sequence.first_row + own_row, head_of(group, query), query, lane);
     }
     fill_key_table(thread);
     fill_value_table(thread);
@@ -161,13 +166,13 @@ fn main(
 {{ fetch_values() }}
     workgroupBarrier();
 
-    var references = array({% for _ in range(group) %}LOWEST, {% endfor %});
-    var totals: array<f32, GROUP>;
-    var results: array<array<mat2x4<f32>, VALUE_SHARE>, GROUP>;
+    var references = array({% for _ in range(queries) %}LOWEST, {% endfor %});
+    var totals: array<f32, QUERIES>;
+    var results: array<array<mat2x4<f32>, VALUE_SHARE>, QUERIES>;
     for (var first = first_block; first < range.y; first += TEAMS * BLOCK) {
         let more = first + TEAMS * BLOCK < range.y;
 {{ locate("first + TEAMS * BLOCK") }}
-        var scores = array<array<f32, KEY_TURNS>, GROUP>();
+        var scores = array<array<f32, KEY_TURNS>, QUERIES>();
 {% call(_) repeat("share", key_share) %}
         let key_group = share * PARTS + lane / ACROSS;
         if {{ "true" if key_share * parts == width // 32 else "key_group < GROUPS" }} {
@@ -179,8 +184,8 @@ fn main(
             let octet{{ turn }} = octets{{ turn }}[quad / 2u];
             let key{{ turn }} = widened(select(octet{{ turn }}.xy, octet{{ turn }}.zw, quad % 2u == 1u));
         {% endfor %}
-        {% call(_) repeat("query", group) %}
-            let numbers = queries[(query * GROUPS + key_group) * 9u + quad];
+        {% call(_) repeat("query", queries) %}
+            let numbers = staged_queries[(query * GROUPS + key_group) * 9u + quad];
             {% for turn in range(key_turns) %}
             scores[query][{{ turn }}] = add_dot(scores[query][{{ turn }}], numbers, key{{ turn }});
             {% endfor %}
@@ -193,7 +198,7 @@ fn main(
         }
 
         // The scores become weights.
-{% call(_) repeat("query", group) %}
+{% call(_) repeat("query", queries) %}
         var peak = references[query];
     {% for turn in range(key_turns) %}
         let seen{{ turn }} = first + {{ turn }}u * ACROSS + lane % ACROSS - range.x < range.y - range.x;
@@ -219,7 +224,7 @@ fn main(
         let octet{{ share }} = value_octet(values[turn][{{ share }}], {{ share }}u * SPREAD + lane / SLOTS);
         let value{{ share }} = mat2x4(widened(octet{{ share }}.xy), widened(octet{{ share }}.zw));
     {% endfor %}
-    {% call(_) repeat("query", group) %}
+    {% call(_) repeat("query", queries) %}
         let weight = subgroupShuffle(scores[query][turn * SLOTS / ACROSS], first_slot + turn * SLOTS % ACROSS);
         {% for share in range(value_share) %}
             {% for half in range(2) %}
@@ -233,12 +238,12 @@ fn main(
         }
     }
 
-{% call(_) repeat("first_query", group, merged) %}
+{% call(_) repeat("first_query", queries, merged) %}
     if first_query > 0u {
         workgroupBarrier();
     }
     {% call(_) repeat("place", merged) %}
-        let query = min(first_query + place, GROUP - 1u);
+        let query = min(first_query + place, QUERIES - 1u);
         team_softmax[query * TEAMS + team] = vec2(references[query], strided_sum(totals[query], 1u, ACROSS));
         {% call(_) repeat("index", 2 * value_share) %}
         let own = results[query][index / 2u][index % 2u];
@@ -250,8 +255,8 @@ fn main(
         {% endcall %}
     {% endcall %}
     workgroupBarrier();
-    for (var query = first_query + team; query < min(first_query + MERGED, GROUP); query += TEAMS) {
-        finish_query(sequence, own_row, cache_head, split, query, lane);
+    for (var query = first_query + team; query < min(first_query + MERGED, QUERIES); query += TEAMS) {
+        finish_query(sequence, own_row, head_of(group, query), split, query, lane);
     }
 {% endcall %}
 }

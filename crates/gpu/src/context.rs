@@ -5,6 +5,7 @@ use kiln_program::{Error, Result};
 use pollster::block_on;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 use wgpu::{BufferUsages, DeviceType, ErrorFilter, Features};
 
 const REQUIRED: Features =
@@ -96,16 +97,27 @@ impl Context {
 
     /// Blocks until that submission is done, or with none until all are.
     pub fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        self.poll(wgpu::PollType::Wait { submission_index, timeout: None }).map(drop)
+    }
+
+    /// Stays awake until all submissions are done, or until the deadline.
+    pub fn poll_until(&self, deadline: Instant) -> Result<()> {
+        while !self.poll(wgpu::PollType::Poll)?.is_queue_empty() && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn poll(&self, how: wgpu::PollType) -> Result<wgpu::PollStatus> {
         self.check()?;
-        let wait = wgpu::PollType::Wait { submission_index, timeout: None };
         // wgpu panics if the device is lost while it waits.
-        let cause = match catch_unwind(AssertUnwindSafe(|| self.device.poll(wait))) {
-            Ok(Ok(_)) => return self.check(),
+        let cause = match catch_unwind(AssertUnwindSafe(|| self.device.poll(how))) {
+            Ok(Ok(status)) => return self.check().map(|()| status),
             Ok(Err(error)) => error.to_string(),
             Err(panic) => panic.downcast_ref::<String>().cloned().unwrap_or_default(),
         };
-        self.failure.get_or_init(|| format!("the GPU was lost: {cause}"));
-        self.check()
+        let first = self.failure.get_or_init(|| format!("the GPU was lost: {cause}"));
+        Err(Error::Device(first.trim().into()))
     }
 }
 

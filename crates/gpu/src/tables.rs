@@ -23,13 +23,13 @@ pub struct Class {
     pub most_tokens: usize,
 }
 
-/// Whether kernels split their work between workgroups. The self-test tries both ways.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Splitting {
-    #[default]
-    Tuned,
-    Never,
-    Always,
+/// Choices that a step's size would make. The self-test's steps are small, so it tries each.
+#[derive(Clone, Copy, Debug)]
+pub struct Forced {
+    /// Whether kernels split their work between workgroups.
+    pub split: bool,
+    /// Whether short sequences get the attention kernel for rows, where there is one.
+    pub by_row: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -43,7 +43,7 @@ pub struct StepShape {
     /// All sequences are short, and none reads a page that another writes.
     pub plain_decode: bool,
     pub most_tentative: usize,
-    pub splitting: Splitting,
+    pub forced: Option<Forced>,
 }
 
 impl StepShape {
@@ -157,7 +157,7 @@ impl Tables {
             row_tables,
             plain_decode: long.sequences == 0 && !self.shares_written_pages(step),
             most_tentative: tentative.max().unwrap_or(0),
-            splitting: Splitting::Tuned,
+            forced: None,
         }
     }
 

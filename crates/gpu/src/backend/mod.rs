@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::pipelines::Pipeline;
 use crate::plan::{Dispatch, Job, Launch, Plan, ProgramPlan, Resource, STEPS_IN_FLIGHT};
 use crate::staging::{Readback, UploadRing};
-use crate::tables::{Splitting, StepShape};
+use crate::tables::{Forced, StepShape};
 use crate::weights;
 use encode::Bound;
 use kiln_program::pick::{self, Pick, Picked};
@@ -20,7 +20,7 @@ use picks::{PickBuffers, Picks};
 use profile::Profiler;
 use std::collections::HashMap;
 
-/// A step's first command buffer is short, so that an idle device starts while the rest is encoded.
+/// An idle device gets a short first command buffer, so that it starts while the rest is encoded.
 const FIRST_DISPATCHES: usize = 12;
 
 pub struct Gpu {
@@ -40,7 +40,7 @@ pub struct Gpu {
     latest: Option<(ProgramId, StepShape)>,
     words: Vec<u32>,
     selected: Vec<(usize, Launch)>,
-    pub splitting: Splitting,
+    pub forced: Option<Forced>,
 }
 
 impl Gpu {
@@ -92,7 +92,7 @@ impl Gpu {
             latest: None,
             words: Vec::new(),
             selected: Vec::new(),
-            splitting: Splitting::Tuned,
+            forced: None,
             buffers,
         };
         context.check().map(|()| gpu)
@@ -136,6 +136,7 @@ impl Gpu {
         let mut profiler = running(&mut self.profiler, &self.context)?;
         let most = match &profiler {
             Some(profiler) => profiler.room(),
+            None if self.picks.any_outstanding() => usize::MAX,
             None => FIRST_DISPATCHES.max(4 * first),
         };
         let mut flops = 0;
@@ -197,9 +198,10 @@ impl Backend for Gpu {
         step.validate(&self.network, id, &self.limits, &self.capacity, self.picks.latest)?;
         let (plan, program) = &self.programs[id.index()];
         let mut shape = plan.tables.write(step, &mut self.words);
-        shape.splitting = self.splitting;
+        shape.forced = self.forced;
         encode::select(program, &shape, &mut self.selected);
         self.latest = Some((id, shape));
+        self.picks.followed = true;
 
         let encoder = self.upload(id, step)?;
         let (mut next, submission) = self.submit(id, 0, encoder)?;

@@ -6,6 +6,11 @@ use crate::staging::{Readback, UploadRing};
 use kiln_program::pick::{Pick, Picked};
 use kiln_program::{Error, NO_ROW, Result, TokenId};
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// A thread that sleeps takes some 0.3 ms more to start the next step. That is worth a busy core only
+/// if steps are this short, and the device has nothing else to do.
+const LONGEST_POLL: Duration = Duration::from_millis(5);
 
 pub struct Picks {
     vocabulary: usize,
@@ -18,6 +23,9 @@ pub struct Picks {
     logits: Vec<f32>,
     /// How many tokens the latest pick leaves on the device.
     pub latest: usize,
+    /// Whether a step was submitted after the latest pick.
+    pub followed: bool,
+    latest_wait: Duration,
 }
 
 /// The device's buffers that a pick uses.
@@ -39,6 +47,8 @@ impl Picks {
             tokens: Vec::new(),
             logits: Vec::new(),
             latest: 0,
+            followed: false,
+            latest_wait: Duration::MAX,
         })
     }
 
@@ -51,6 +61,10 @@ impl Picks {
             return invalid("a token is edited twice");
         }
         Ok(())
+    }
+
+    pub fn any_outstanding(&self) -> bool {
+        !self.outstanding.is_empty()
     }
 
     /// Records a pick of no rows, which needs nothing from the device.
@@ -87,7 +101,7 @@ impl Picks {
         self.uploads.submitted(submission.clone());
         readback.request(end, submission);
         self.outstanding.push_back((picks.len(), Some(readback)));
-        self.latest = picks.len();
+        (self.latest, self.followed) = (picks.len(), false);
         Ok(())
     }
 
@@ -124,11 +138,16 @@ impl Picks {
         self.tokens.clear();
         self.logits.clear();
         if let Some(mut readback) = readback {
+            let start = Instant::now();
+            if !self.followed && self.latest_wait < LONGEST_POLL {
+                context.poll_until(start + LONGEST_POLL)?;
+            }
             readback.take(context, |bytes| {
                 let (tokens, logits) = bytes.split_at(4 * count);
                 self.tokens.extend(bytemuck::cast_slice(tokens).iter().copied().map(TokenId));
                 self.logits.extend_from_slice(bytemuck::cast_slice(logits));
             })?;
+            self.latest_wait = start.elapsed();
             self.idle.push(readback);
         }
         context.check()?;

@@ -3,7 +3,7 @@
 use super::{Call, Launch, Planner, Resource};
 use crate::registry::tuning::Matmul;
 use crate::registry::{LinearKernel, LinearShape, MatvecKernel, Optional, PACKED_COLUMNS, Tiles};
-use crate::tables::{Splitting, StepShape};
+use crate::tables::{Forced, StepShape};
 use crate::weights::{Part, RUN};
 use kiln_program::op::{ExpertLinear, HeadLinear, Linear, Norm, Projection};
 use kiln_program::{Result, Space, Value};
@@ -301,7 +301,7 @@ impl Planner<'_> {
         let (slots, matrices) = (product.slots, product.matrices);
         self.push(product.label("matmul"), call, move |shape| {
             let rows = served.rows(shape)?;
-            let (count, span) = splits.of(rows, shape.splitting);
+            let (count, span) = splits.of(rows, shape.forced);
             let grid = match order {
                 Some(_) => [most_batches(rows * slots, matrices, tuned), splits.row_groups, 1],
                 None => [rows.div_ceil(tuned.tokens), splits.row_groups, slots * count],
@@ -315,7 +315,7 @@ impl Planner<'_> {
 
     fn finish_matmul(&mut self, product: &Product, part: &Part, splits: Splits, serves: Serves) {
         let Splits { tuned, .. } = splits;
-        let partial_words = |rows: usize| match splits.of(rows, Splitting::Tuned).0 {
+        let partial_words = |rows: usize| match splits.of(rows, None).0 {
             1 => 0,
             count => count * rows.next_multiple_of(tuned.tokens) * splits.stride(),
         };
@@ -332,7 +332,7 @@ impl Planner<'_> {
         let groups = part.outputs.len().div_ceil(self.job.registry.tuning.threads);
         self.push("finish_matmul", call, move |shape| {
             let rows = serves.rows(shape)?;
-            let (count, _) = splits.of(rows, shape.splitting);
+            let (count, _) = splits.of(rows, shape.forced);
             let (grid, bytes) = ([groups, rows, 1], 4 * (count + 1) * rows * splits.stride());
             (count > 1).then_some(Launch { grid, rows, splits: count, bytes, ..Launch::default() })
         });
@@ -355,15 +355,11 @@ struct Splits {
 
 impl Splits {
     /// The number of splits, and the steps of each.
-    fn of(&self, rows: usize, splitting: Splitting) -> (usize, usize) {
+    fn of(&self, rows: usize, forced: Option<Forced>) -> (usize, usize) {
         const LEAST_STEPS: usize = 2;
         let unsplit = rows.div_ceil(self.tuned.tokens) * self.row_groups;
-        let wanted = match splitting {
-            Splitting::Tuned | Splitting::Always if self.allowed => {
-                self.tuned.busy_workgroups / unsplit
-            }
-            _ => 1,
-        };
+        let split = self.allowed && forced.is_none_or(|forced| forced.split);
+        let wanted = if split { self.tuned.busy_workgroups / unsplit } else { 1 };
         let span = self.steps.div_ceil(wanted.max(1)).max(LEAST_STEPS);
         (self.steps.div_ceil(span), span)
     }

@@ -1,12 +1,14 @@
 //! Turns a network into dispatches and buffer sizes, with no device.
 
 mod attention;
+mod cache;
 mod call;
 mod fusion;
 mod linear;
 mod recurrent;
 mod rowwise;
 mod sizes;
+mod walk;
 
 pub use call::{Call, Resource, STEP_ARGUMENTS};
 pub use sizes::{PICKS_IN_FLIGHT, REQUEST_WORDS, STEPS_IN_FLIGHT};

@@ -1,6 +1,6 @@
 //! The size of every buffer, known before any exists.
 
-use super::attention::CacheLayout;
+use super::cache::CacheLayout;
 use super::recurrent::slot_floats;
 use super::{Call, Job, Launch, Plan, Resource};
 use crate::weights::{self, Part};

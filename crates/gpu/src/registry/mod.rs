@@ -93,6 +93,7 @@ pub struct AttentionKernel {
 #[derive(Clone, Copy, Debug)]
 pub struct RowAttentionKernel {
     pub threads: usize,
+    pub queries: usize,
     pub block: usize,
     pub parts: usize,
     pub spread: usize,
@@ -195,26 +196,25 @@ impl Registry {
         sizes.filter(fits).min_by_key(work).unwrap_or(fewest)
     }
 
-    /// `None` if a `group` of heads of that padded width is too much for a team's registers.
+    /// For a `group` of heads of that padded width, unless they are too much for a team's registers.
     pub fn row_attention(&self, group: usize, width: usize) -> Option<RowAttentionKernel> {
-        /// Of results. Past half as many, a workgroup has registers for only half its threads.
-        const MOST_NUMBERS: usize = 2048;
+        const MOST_QUERIES: usize = 4;
+        const WIDEST: usize = 256;
         const SMALL_ARRAYS_BYTES: usize = 2048;
-        let numbers = group * width.max(256);
-        if !self.allows(Optional::RowAttention) || numbers > MOST_NUMBERS || width > 256 {
+        if !self.allows(Optional::RowAttention) || width > WIDEST {
             return None;
         }
-        let tuned = self.tuning.row_attention.threads;
-        let threads = if 2 * numbers > MOST_NUMBERS { tuned / 2 } else { tuned }.max(self.lanes);
+        let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most));
+        let (threads, queries) = (self.tuning.row_attention.threads, evenly(group, MOST_QUERIES));
         let parts = (width / 32).next_power_of_two().min(self.lanes / 8);
         let spread = (width / 8).next_power_of_two().min(self.lanes);
         // Two keys for each thread halve its reading of the queries.
         let block = self.lanes / parts * if 32 * parts >= width { 2 } else { 1 };
-        let query_bytes = 4 * group * (width + width / 8);
+        let query_bytes = 4 * queries * (width + width / 8);
         let room = self.workgroup_bytes.checked_sub(query_bytes + SMALL_ARRAYS_BYTES)?;
         let most_merged = Some(room / (4 * width * threads / self.lanes)).filter(|&n| n > 0)?;
-        let merged = group.div_ceil(group.div_ceil(most_merged));
-        Some(RowAttentionKernel { threads, block, parts, spread, merged })
+        let merged = evenly(queries, most_merged);
+        Some(RowAttentionKernel { threads, queries, block, parts, spread, merged })
     }
 
     /// The tuned tile, shrunk until heads of that padded width fit in workgroup memory.

@@ -43,7 +43,8 @@ pub struct RowAttention {
     pub threads: usize,
     pub unsplit: usize,
     pub busy_workgroups: usize,
-    /// Each drafted row reads its context again. Past so many such tokens, tiles are faster.
+    /// Drafted rows and large groups of queries read their context more than once. Past so many such
+    /// tokens, tiles are faster.
     pub reread_tokens: usize,
 }
 
@@ -160,8 +161,8 @@ impl Tuning {
             .map(matvec)
             .into(),
             matmul: vec![
-                matmul([16, 128, 128], [1, 8], 512),
-                matmul([32, 128, 128], [1, 4], 512),
+                matmul([16, 128, 128], [1, 8], 2 * PROCESSORS),
+                matmul([32, 128, 128], [1, 4], 3 * PROCESSORS),
                 matmul([64, 128, 64], [1, 4], 256),
                 matmul([128, 128, 32], [2, 2], 256),
             ],
@@ -186,7 +187,7 @@ impl Tuning {
             half_matvec: vec![matvec([5, 2, 32, 64])],
             matmul: vec![matmul([32, 32, 32], [2, 2], 4)],
             expert_matmul: matmul([16, 32, 32], [1, 4], 1),
-            row_attention: row_attention(32, [256, 8], 256),
+            row_attention: row_attention(32, [256, 16], 256),
             short_attention: attention([8, 64], [1, 8], [256, 8]),
             long_attention: attention([16, 64], [1, 8], [512, 8]),
             ..Self::apple()

@@ -9,7 +9,7 @@ use crate::parallel::{self, lock};
 use crate::pipelines::{Fault, Pipelines};
 use crate::plan::{Job, Plan};
 use crate::shader::Variant;
-use crate::tables::Splitting;
+use crate::tables::Forced;
 use kiln_program::pick::Pick;
 use kiln_program::reference::ReferenceDevice;
 use kiln_program::{Backend, Device, Error, KvFormat, Network, ProgramId, Space, Step};
@@ -102,13 +102,15 @@ fn check(
 
     let steps = script.steps(probe);
     // A cache code that falls the other way at a border can move a single row by far more.
-    let by_row = limits.kv_format == KvFormat::F16 || network.caches.is_empty();
+    let each_row = limits.kv_format == KvFormat::F16 || network.caches.is_empty();
     let mut worst: f32 = 0.0;
-    for splitting in [Splitting::Never, Splitting::Always] {
-        gpu.splitting = splitting;
+    let attention_kinds = if network.caches.is_empty() { &[false][..] } else { &[false, true] };
+    let ways = |&by_row| [false, true].map(|split| Forced { split, by_row });
+    for forced in attention_kinds.iter().flat_map(ways) {
+        gpu.forced = Some(forced);
         for (step, picks) in &steps {
             let expected = observe(&mut *reference, network, step, picks)?;
-            let error = observe(&mut gpu, network, step, picks)?.error(&expected, by_row);
+            let error = observe(&mut gpu, network, step, picks)?.error(&expected, each_row);
             if error.is_nan() || error > TOLERANCE {
                 let (rows, op) = (step.positions.len(), probe.name);
                 let cause = format!("is wrong by {:.0}% for {rows} rows of {op}", 100.0 * error);
@@ -151,11 +153,11 @@ fn observe(
 
 impl Observed {
     /// The relative error of the worst row, or of all together; not a number if any result is not.
-    fn error(&self, expected: &Self, by_row: bool) -> f32 {
+    fn error(&self, expected: &Self, each_row: bool) -> f32 {
         if self.tokens != expected.tokens {
             return 1.0;
         }
-        let width = if by_row { self.width } else { self.numbers.len().max(1) };
+        let width = if each_row { self.width } else { self.numbers.len().max(1) };
         let rows = self.numbers.chunks(width).zip(expected.numbers.chunks(width));
         let errors = rows.map(|(found, expected)| {
             let wrong: f32 = found.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();

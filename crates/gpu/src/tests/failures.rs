@@ -5,7 +5,7 @@ use crate::registry::Optional;
 use crate::sample::sample;
 use crate::shader::{SOURCES, Templates};
 use crate::{GpuDevice, GpuOptions, SelfTest};
-use kiln_conformance::{Arithmetic, Size};
+use kiln_conformance::{Arithmetic, Case, Size};
 use kiln_program::op::Norm;
 use kiln_program::{
     Capacity, Device, Error, FloatType, Format, Limits, Matrix, Network, NetworkBuilder, ProgramId,
@@ -84,6 +84,24 @@ fn a_wrong_kernel_is_replaced_by_its_plainer_variant() {
     let report = device.doctor(Some((&network, &limits))).unwrap();
     assert!(report.failed());
     assert!(report.to_string().contains("cooperative_matmul: off (it failed"), "{report}");
+}
+
+#[test]
+fn each_decoding_kernel_that_is_wrong_gives_way_alone() {
+    let network_case = |case: &Case| case.name.starts_with("dense network affine4");
+    let trial = kiln_conformance::cases().into_iter().find(network_case).unwrap().trial().unwrap();
+    for (file, right, wrong, optional) in [
+        ("half_matvec.wgsl", "], 8h);", "], 7h);", Optional::HalfMatvec),
+        // Only a split context meets this fault.
+        ("row_attention.wgsl", "] = results[index];", "] = 0.0;", Optional::RowAttention),
+    ] {
+        let Some(device) = broken(file, right, wrong) else { return };
+        device.load(&trial.network, &trial.limits, &trial.capacity, &|_| {}).unwrap();
+        let used =
+            optional != Optional::HalfMatvec || !device.registry.tuning.half_matvec.is_empty();
+        let disabled = Vec::from_iter(device.working_registry().disabled);
+        assert_eq!(disabled, Vec::from_iter(used.then_some(optional)));
+    }
 }
 
 #[test]
