@@ -12,9 +12,10 @@ const PEAK = 128.0;
 const TURNS = (TOKENS + 1u) / 2u;
 // The padding puts the crews of a team on different memory banks.
 const CREW_OCTETS = TURNS * 8u + 1u;
-var<workgroup> staged: array<vec4<u32>, CREWS * CREW_OCTETS>;
-// For each crew and token: what undoes the scaling, and the sum of the inputs.
-var<workgroup> run_factors: array<vec2<f32>, CREWS * TURNS * 2u>;
+// Both arrays have two places for each crew, used in turn, so that a pass needs just one barrier.
+var<workgroup> staged: array<vec4<u32>, 2u * CREWS * CREW_OCTETS>;
+// For each token: what undoes the scaling, and the sum of the inputs.
+var<workgroup> run_factors: array<vec2<f32>, 2u * CREWS * TURNS * 2u>;
 
 fn octet_dot(codes: array<vec2<f16>, 4>, octet: vec4<u32>, sum: vec2<f16>) -> vec2<f16> {
     var result = sum;
@@ -51,6 +52,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var squares: array<f32, TURNS>;
 
     for (var first = 0u; first < args.runs; first += CREWS) {
+        let place = first / CREWS % 2u * CREWS + crew;
         // Columns are whole runs, so a crew's are all real or all repeated.
         let real = f32(first + crew < args.runs);
 {% for turn in turns %}
@@ -62,8 +64,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             let peaks = max(abs(low), abs(high));
             let peak = strided_max(max(max(peaks.x, peaks.y), max(peaks.z, max(peaks.w, 1e-20))), 1u, 4u);
             let total = strided_sum(dot(low + high, vec4(1.0)), 1u, 4u);
-            staged[crew * CREW_OCTETS + {{ 8 * turn }}u + thread % 8u] = zip_octet(low * (PEAK / peak), high * (PEAK / peak));
-            run_factors[(crew * TURNS + {{ turn }}u) * 2u + half] = real * vec2(peak / PEAK, total);
+            staged[place * CREW_OCTETS + {{ 8 * turn }}u + thread % 8u] = zip_octet(low * (PEAK / peak), high * (PEAK / peak));
+            run_factors[(place * TURNS + {{ turn }}u) * 2u + half] = real * vec2(peak / PEAK, total);
         }
 {% endfor %}
         let runs = next_runs;
@@ -79,7 +81,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             let codes{{ band }} = nibble_pairs(runs[{{ band }}].words[{{ octet }}], 8h);
     {% endfor %}
     {% for token in range(tokens) %}
-            let x{{ token }} = staged[crew * CREW_OCTETS + {{ 4 * token + octet }}u];
+            let x{{ token }} = staged[place * CREW_OCTETS + {{ 4 * token + octet }}u];
         {% for band in range(bands) %}
             dots[{{ token }}][{{ band }}] = octet_dot(codes{{ band }}, x{{ token }}, dots[{{ token }}][{{ band }}]);
         {% endfor %}
@@ -91,7 +93,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let centre{{ band }} = stored_scale(runs[{{ band }}]).y + 8.0 * scale{{ band }};
 {% endfor %}
 {% for token in range(tokens) %}
-        let factors{{ token }} = run_factors[crew * TURNS * 2u + {{ token }}u];
+        let factors{{ token }} = run_factors[place * TURNS * 2u + {{ token }}u];
     {% for band in range(bands) %}
         {
             let product = f32(dots[{{ token }}][{{ band }}].x + dots[{{ token }}][{{ band }}].y);
@@ -99,7 +101,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         }
     {% endfor %}
 {% endfor %}
-        workgroupBarrier();
     }
 
 {% for turn in turns if normed %}

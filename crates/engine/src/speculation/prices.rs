@@ -9,7 +9,7 @@ const CPU_ROW_PER_BYTE: f32 = 0.25;
 /// Each row also has attention and logits of its own, whatever the weights.
 const LEAST_CPU_ROW: f32 = 0.25;
 
-/// Five rows took about twice as long as one on an H100.
+/// On an H200, five rows take 1.8 times as long as one in f32, which is how a Mac multiplies them.
 const GPU_ROW: f32 = 0.2;
 const GPU_STALL: f32 = 0.2;
 

@@ -77,7 +77,8 @@ impl MatvecKernel {
     }
 
     fn workgroup_bytes(&self, lanes: usize) -> usize {
-        let staged = if self.half { 18 * self.tokens.div_ceil(2) } else { 16 * self.tokens } + 2;
+        let staged =
+            if self.half { 36 * self.tokens.div_ceil(2) + 4 } else { 16 * self.tokens + 2 };
         self.threads * staged + self.threads / lanes * 4 * self.tokens * (self.rows() + 1)
     }
 }
