@@ -4,8 +4,8 @@
     scripts/time_gpu.py
     scripts/time_gpu.py --work decode deep --profiles profiles.json
 
-The weights are random. A work that fails, as one that does not fit does, is listed with its
-error, and the rest still run. The largest take about 25 GB.
+The weights are random. A work that fails, or that falls back to a plainer kernel, is listed with
+the cause, and the rest still run. The largest take about 25 GB.
 """
 
 import argparse
@@ -68,7 +68,10 @@ def main() -> int:
         command += ["--device", options.device, *work.flags.split()]
         command += ["--profile"] if options.profiles else []
         run = subprocess.run(command, capture_output=True, text=True, check=False)
-        if run.returncode == 0:
+        warnings = [line for line in run.stderr.splitlines() if line.startswith("warning:")]
+        if warnings:
+            result = f"not timed as shipped: {' '.join(warnings)}"
+        elif run.returncode == 0:
             reports[name] = json.loads(run.stdout)
             result = f"{reports[name][work.figure]:,.1f}"
         else:

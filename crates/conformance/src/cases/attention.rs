@@ -20,11 +20,13 @@ struct Shape {
     kv_format: KvFormat,
     /// Norms, a soft cap, sinks, a gate, three axes, two-way spans and misaligned inputs.
     extras: bool,
+    /// Of the extras only the norms of queries and keys, as Qwen3 has.
+    normed: bool,
 }
 
 fn shape(heads: usize, cache_heads: usize, width: usize) -> Shape {
     let (value, pool, kv_format) = (CachedValue::Separate, Pool::Full, KvFormat::F16);
-    Shape { heads, cache_heads, width, value, pool, kv_format, extras: false }
+    Shape { heads, cache_heads, width, value, pool, kv_format, extras: false, normed: false }
 }
 
 fn latent(heads: usize, width: usize) -> Shape {
@@ -38,7 +40,11 @@ fn turbo(key_bits: u8, value_bits: u8, shape: Shape) -> Shape {
 pub fn add(table: &mut Table) {
     let mut add = |size, what: &str, run: fn(Shape) -> Result<Trial>, shape: Shape| {
         let Shape { heads, cache_heads, width, pool, kv_format, .. } = shape;
-        let extras = if shape.extras { " with extras" } else { "" };
+        let extras = match shape {
+            Shape { extras: true, .. } => " with extras",
+            Shape { normed: true, .. } => " with norms",
+            _ => "",
+        };
         let name =
             format!("attention {kv_format} {heads}/{cache_heads}x{width} {pool:?} {what}{extras}");
         let compressed = kv_format != KvFormat::F16;
@@ -69,6 +75,10 @@ pub fn add(table: &mut Table) {
     for shape in [shape(16, 2, 256), shape(4, 2, 256), shape(8, 1, 512), latent(20, 512)] {
         add(Size::Real, "mixed", mixed, shape);
         add(Size::Real, "mixed", mixed, turbo(8, 3, shape));
+    }
+    let qwen3 = Shape { normed: true, ..shape(8, 2, 128) };
+    for shape in [qwen3, turbo(8, 3, qwen3), turbo(8, 4, qwen3)] {
+        add(Size::Real, "mixed", mixed, shape);
     }
     let long_window = Shape { pool: Pool::Window(1024), ..shape(4, 2, 64) };
     for shape in [shape(8, 2, 128), turbo(8, 3, shape(8, 2, 128)), long_window] {
@@ -101,7 +111,7 @@ fn rope(shape: Shape) -> Arc<Rope> {
 }
 
 fn rig(shape: Shape) -> Result<Rig> {
-    let Shape { heads, cache_heads, width, value, extras, .. } = shape;
+    let Shape { heads, cache_heads, width, value, extras, normed, .. } = shape;
     let mut network = NetworkBuilder::default();
     let p = &mut network.decoder();
     let cache = Cache { pool: p.pool(shape.pool), heads: cache_heads, key_width: width, value };
@@ -115,11 +125,12 @@ fn rig(shape: Shape) -> Result<Rig> {
     let mut random = Random::new(4);
     let mut norm =
         |width| HeadNorm { width, weight: Some(random.vector(width, 1.0, 0.2)), eps: 1e-6 };
-    let key_norm = (extras || !separate).then(|| norm(value_width));
+    let key_norm = (extras || normed || !separate).then(|| norm(value_width));
     let value_norm = extras.then_some(HeadNorm { width, weight: None, eps: 1e-6 });
     let rope = Some(rope(shape));
     p.store(StoreKv { cache, key, value, key_norm, value_norm, rope: rope.clone() })?;
-    let plain = Attention { rope, ..Attention::causal(cache, query, 2.0 / (width as f32).sqrt()) };
+    let causal = Attention::causal(cache, query, 2.0 / (width as f32).sqrt());
+    let plain = Attention { query_norm: normed.then(|| norm(width)), rope, ..causal };
     // With extras, a second layer shares the cache.
     let fancy = extras.then(|| Attention {
         query_norm: Some(norm(width)),

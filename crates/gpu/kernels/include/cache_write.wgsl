@@ -10,7 +10,6 @@
 fn encode_{{ part }}(head: ptr<function, Head>, start: u32, group: u32, lane: u32) -> f32 {
     const OWN = 32u / LANES;
     var numbers: array<f32, OWN>;
-    var codes: array<u32, OWN>;
     var size = 0.0;
     for (var index = 0u; index < trips(OWN); index++) {
         // Indexing by `group` would move the head out of the registers.
@@ -23,11 +22,16 @@ fn encode_{{ part }}(head: ptr<function, Head>, start: u32, group: u32, lane: u3
     let scale = f32(f16(min(team_max(size) / 127.0, LARGEST_SCALE)));
     let per_step = select(1.0 / max(scale, 1e-20), 0.0, scale == 0.0);
     for (var index = 0u; index < trips(OWN); index++) {
-        codes[index] = u32(clamp(round(numbers[index] * per_step), -127.0, 127.0) + 128.0);
+        let code = u32(clamp(round(numbers[index] * per_step), -127.0, 127.0) + 128.0);
+        let word = strided_or(code << (lane % 2u * 16u + lane / 2u % 2u * 8u), 1u, 4u);
+        if lane % 4u == 0u {
+            cache[piece_at(start, group, {{ first_piece }}u + (index * LANES + lane) / 4u)] = word;
+        }
     }
     {% else %}
     let energy = team_sum(size);
     let rms = max(sqrt(energy / 32.0), 1e-20);
+    var codes: array<u32, OWN>;
     var scale = 0.0;
     var best_fit = 0.0;
     for (var trial = 0u; trial < trips({{ sigma_trials | length }}u); trial++) {
@@ -50,12 +54,10 @@ fn encode_{{ part }}(head: ptr<function, Head>, start: u32, group: u32, lane: u3
             codes = tried;
         }
     }
-    {% endif %}
     for (var word = 0u; word < trips({{ bits }}u); word++) {
         var own_bits = 0u;
         for (var index = 0u; index < trips(OWN); index++) {
-            let place = index * LANES + lane;
-            let bit = {{ "((place & 28u) | ((place & 1u) << 1u) | ((place >> 1u) & 1u))" if bits == 8 else "place" }} * {{ bits }}u;
+            let bit = (index * LANES + lane) * {{ bits }}u;
             own_bits |= select(0u, codes[index] << (bit % 32u), bit / 32u == word);
             own_bits |= select(0u, (codes[index] >> 1u) >> (31u - bit % 32u), bit / 32u + 1u == word);
         }
@@ -64,6 +66,7 @@ fn encode_{{ part }}(head: ptr<function, Head>, start: u32, group: u32, lane: u3
             cache[piece_at(start, group, {{ first_piece }}u + word)] = all_bits;
         }
     }
+    {% endif %}
     return scale;
 }
 {% endmacro %}

@@ -1,9 +1,12 @@
-{# Reductions whose result every thread gets. A team is `LANES` threads of one subgroup. #}
+{# Reductions whose result every thread gets. A team is `LANES` threads of one subgroup.
+
+   Those of integers always use shuffles: NVIDIA's driver 580 can run its own instruction for them in
+   just the threads that use the result. #}
 {% for name, type, native, step in [
     ("sum", "f32", "subgroupAdd", "x + other"),
     ("max", "f32", "subgroupMax", "max(x, other)"),
-    ("min", "u32", "subgroupMin", "min(x, other)"),
-    ("or", "u32", "subgroupOr", "x | other"),
+    ("min", "u32", none, "min(x, other)"),
+    ("or", "u32", none, "x | other"),
 ] %}
 // Over the threads whose indices differ only in the bits from `low` up to, but without, `high`.
 fn strided_{{ name }}(own: {{ type }}, low: u32, high: u32) -> {{ type }} {
@@ -18,7 +21,7 @@ fn strided_{{ name }}(own: {{ type }}, low: u32, high: u32) -> {{ type }} {
 }
 
 fn team_{{ name }}(own: {{ type }}) -> {{ type }} {
-    {% if whole_subgroups %}
+    {% if whole_subgroups and native %}
     return {{ native }}(own);
     {% else %}
     return strided_{{ name }}(own, 1u, LANES);

@@ -4,7 +4,7 @@ use super::{open, open_with, options};
 use crate::registry::Optional;
 use crate::sample::sample;
 use crate::shader::{SOURCES, Templates};
-use crate::{GpuDevice, GpuOptions, SelfTest};
+use crate::{GpuDevice, GpuOptions, SelfTest, Shaders};
 use kiln_conformance::{Arithmetic, Case, Size};
 use kiln_program::op::Norm;
 use kiln_program::{
@@ -54,7 +54,8 @@ fn sound_kernels_pass_the_self_test() {
 /// A false alarm would keep a model off the GPU. A software adapter takes one case of each odd kind.
 #[test]
 fn sound_kernels_pass_the_self_test_of_every_case() {
-    let Some(device) = open(&options()) else { return };
+    let as_shipped = GpuOptions { shaders: Shaders::Unchecked, ..options() };
+    let Some(device) = open(&as_shipped) else { return };
     let mut kinds = vec!["encoder and cross", "gather and splice", "k4v3", "head linear", "convol"];
     for case in kiln_conformance::cases().iter().filter(|case| case.size < Size::Huge) {
         let kind = kinds.iter().position(|kind| case.name.contains(kind));
