@@ -22,11 +22,23 @@ struct Shape {
     extras: bool,
     /// Of the extras only the norms of queries and keys, as Qwen3 has.
     normed: bool,
+    /// And its gate, as Qwen3.5 has.
+    gated: bool,
 }
 
 fn shape(heads: usize, cache_heads: usize, width: usize) -> Shape {
     let (value, pool, kv_format) = (CachedValue::Separate, Pool::Full, KvFormat::F16);
-    Shape { heads, cache_heads, width, value, pool, kv_format, extras: false, normed: false }
+    Shape {
+        heads,
+        cache_heads,
+        width,
+        value,
+        pool,
+        kv_format,
+        extras: false,
+        normed: false,
+        gated: false,
+    }
 }
 
 fn latent(heads: usize, width: usize) -> Shape {
@@ -42,6 +54,7 @@ pub fn add(table: &mut Table) {
         let Shape { heads, cache_heads, width, pool, kv_format, .. } = shape;
         let extras = match shape {
             Shape { extras: true, .. } => " with extras",
+            Shape { gated: true, .. } => " with norms and a gate",
             Shape { normed: true, .. } => " with norms",
             _ => "",
         };
@@ -84,8 +97,10 @@ pub fn add(table: &mut Table) {
     for shape in [shape(8, 2, 128), turbo(8, 3, shape(8, 2, 128)), long_window] {
         add(Size::Real, "32768 deep", deep, shape);
     }
-    let dense_8b = Shape { extras: true, ..shape(32, 8, 128) };
-    for shape in [shape(32, 8, 128), dense_8b, turbo(8, 3, shape(32, 8, 128)), shape(16, 2, 256)] {
+    let dense_8b = Shape { normed: true, ..shape(32, 8, 128) };
+    let hybrid = Shape { normed: true, gated: true, ..shape(16, 2, 256) };
+    add(Size::Real, "mixed", mixed, hybrid);
+    for shape in [dense_8b, Shape { extras: true, ..dense_8b }, turbo(8, 3, dense_8b), hybrid] {
         add(Size::Huge, "32768 deep", deep, shape);
         add(Size::Huge, "in a crowd", crowd, shape);
     }
@@ -111,7 +126,7 @@ fn rope(shape: Shape) -> Arc<Rope> {
 }
 
 fn rig(shape: Shape) -> Result<Rig> {
-    let Shape { heads, cache_heads, width, value, extras, normed, .. } = shape;
+    let Shape { heads, cache_heads, width, value, extras, normed, gated, .. } = shape;
     let mut network = NetworkBuilder::default();
     let p = &mut network.decoder();
     let cache = Cache { pool: p.pool(shape.pool), heads: cache_heads, key_width: width, value };
@@ -120,7 +135,7 @@ fn rig(shape: Shape) -> Result<Rig> {
     let mut input = |width| if extras { misaligned(p, width) } else { p.input(Space::Step, width) };
     let (query, key) = (input(heads * width), input(cache_heads * width));
     let value = separate.then(|| input(cache_heads * width));
-    let gate = extras.then(|| input(heads * value_width));
+    let gate = (extras || gated).then(|| input(heads * value_width));
 
     let mut random = Random::new(4);
     let mut norm =
@@ -130,7 +145,8 @@ fn rig(shape: Shape) -> Result<Rig> {
     let rope = Some(rope(shape));
     p.store(StoreKv { cache, key, value, key_norm, value_norm, rope: rope.clone() })?;
     let causal = Attention::causal(cache, query, 2.0 / (width as f32).sqrt());
-    let plain = Attention { query_norm: normed.then(|| norm(width)), rope, ..causal };
+    let query_norm = normed.then(|| norm(width));
+    let plain = Attention { query_norm, gate: gate.filter(|_| gated), rope, ..causal };
     // With extras, a second layer shares the cache.
     let fancy = extras.then(|| Attention {
         query_norm: Some(norm(width)),

@@ -39,7 +39,7 @@ pub fn add(table: &mut Table) {
     add(Size::Huge, AFFINE4, real, &[1024, 1, 32]);
 }
 
-fn top(logits: Value, chosen: usize) -> Route {
+pub fn top(logits: Value, chosen: usize) -> Route {
     Route {
         logits,
         scoring: Scoring::Softmax,

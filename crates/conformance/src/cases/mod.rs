@@ -1,6 +1,7 @@
 //! The table, with a file for each group of ops.
 
 mod attention;
+mod benchmarks;
 mod encoders;
 mod experts;
 mod linear;
@@ -23,6 +24,7 @@ pub fn all() -> Vec<Case> {
     recurrent::add(&mut table);
     encoders::add(&mut table);
     networks::add(&mut table);
+    benchmarks::add(&mut table);
     table.0
 }
 

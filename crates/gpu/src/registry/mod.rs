@@ -123,6 +123,14 @@ impl Registry {
         }
     }
 
+    /// An H200, as wgpu describes it.
+    #[cfg(test)]
+    pub fn nvidia() -> Self {
+        let (tuning, cooperative_tile) = (Tuning::nvidia(), Some(16));
+        let (workgroup_bytes, binding_bytes) = (48 << 10, (2 << 30) - 256);
+        Self { tuning, cooperative_tile, workgroup_bytes, binding_bytes, ..Self::metal() }
+    }
+
     pub fn allows(&self, optional: Optional) -> bool {
         !self.disabled.contains(&optional)
     }
@@ -288,10 +296,8 @@ mod tests {
     #[test]
     fn every_table_fits_the_widest_real_heads() {
         let metal = Registry::metal;
-        let (tuning, cooperative_tile) = (Tuning::nvidia(), Some(16));
-        let nvidia = Registry { tuning, cooperative_tile, workgroup_bytes: 48 << 10, ..metal() };
         let software = Registry { tuning: Tuning::software(), lanes: 8, ..metal() };
-        for registry in [metal(), nvidia, software] {
+        for registry in [metal(), Registry::nvidia(), software] {
             for span in [Span::Short, Span::Long] {
                 for width in (32..=576).step_by(32) {
                     let name = &registry.tuning.name;

@@ -6,11 +6,11 @@ use kiln_program::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Optional {
     CooperativeMatmul,
+    RowAttention,
     CooperativeAttention,
     Matmul,
     HalfMatvec,
     BatchedMatvec,
-    RowAttention,
     FusedStore,
     DeltaSpan,
     FusedNorm,
@@ -20,11 +20,11 @@ pub enum Optional {
 impl Optional {
     pub const ALL: [Self; 10] = [
         Self::CooperativeMatmul,
+        Self::RowAttention,
         Self::CooperativeAttention,
         Self::Matmul,
         Self::HalfMatvec,
         Self::BatchedMatvec,
-        Self::RowAttention,
         Self::FusedStore,
         Self::DeltaSpan,
         Self::FusedNorm,

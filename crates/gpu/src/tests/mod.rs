@@ -1,6 +1,7 @@
 //! Tests that need an adapter say so and pass without one, unless `KILN_REQUIRE_GPU` is set.
 
 mod conformance;
+mod coverage;
 mod failures;
 mod metal;
 

@@ -1,0 +1,61 @@
+//! The op cases run the very kernels that the benchmark shapes do.
+
+use crate::plan::{Job, Plan};
+use crate::registry::Registry;
+use crate::shader::Variant;
+use kiln_checkpoint::Checkpoint;
+use kiln_program::{KvFormat, Limits, ProgramId, Space};
+use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
+
+/// The variants that some step of some case launches.
+fn launched_by_cases(registry: &Registry) -> HashSet<Variant> {
+    let mut launched = HashSet::new();
+    for case in kiln_conformance::cases() {
+        let trial = case.trial().unwrap();
+        let plan = Plan::new(Job::new(&trial.network, &trial.limits, registry)).unwrap();
+        for (id, step, _) in &trial.steps {
+            let program = &plan.programs[id.index()];
+            let shape = program.tables.write(step, &mut Vec::new());
+            let picks = *id == ProgramId::DECODER && shape.rows(Space::Outputs) > 0;
+            let dispatches = program.dispatches.iter().chain(plan.pick.as_ref().filter(|_| picks));
+            let run = dispatches.filter(|dispatch| (dispatch.launcher)(&shape).is_some());
+            launched.extend(run.map(|dispatch| plan.variants[dispatch.variant].clone()));
+        }
+    }
+    launched
+}
+
+#[test]
+fn the_cases_launch_every_kernel_that_is_timed_on_nvidia() {
+    let registry = Registry::nvidia();
+    let launched = launched_by_cases(&registry);
+    let compressed = KvFormat::Turbo { key_bits: 8, value_bits: 3 };
+    let mut missing = BTreeSet::new();
+    for (shape, kv_format, sequences) in [
+        ("dense-8b", KvFormat::F16, 32),
+        ("dense-8b", compressed, 8),
+        ("hybrid-35b-a3b", KvFormat::F16, 1),
+    ] {
+        let file = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../shapes/{shape}.json"));
+        let options = kiln_models::Options { max_context: None, text_only: true };
+        let network =
+            kiln_models::build(&Checkpoint::random(&file).unwrap(), &options).unwrap().network;
+        let limits = Limits {
+            step_rows: 2048,
+            output_rows: sequences,
+            sequences,
+            context: 32768,
+            kv_format,
+            drafts: true,
+        };
+        let plan = Plan::new(Job::new(&network, &limits, &registry)).unwrap();
+        for dispatch in plan.programs[0].dispatches.iter().chain(&plan.pick) {
+            let variant = &plan.variants[dispatch.variant];
+            if !launched.contains(variant) {
+                missing.insert(format!("{shape}: {} ({})", dispatch.label, variant.summary()));
+            }
+        }
+    }
+    assert!(missing.is_empty(), "no case runs:\n{}", Vec::from_iter(missing).join("\n"));
+}
