@@ -83,7 +83,7 @@ fn metals_geometry_conforms() {
     if native.registry.lanes != 32 {
         return skipped("it needs subgroups of 32");
     }
-    let device = GpuDevice::open(&GpuOptions { geometry: Geometry::MetalStandIn, ..options() });
+    let device = open(&GpuOptions { geometry: Geometry::MetalStandIn, ..options() });
     assert_conforms(&device.unwrap(), Arithmetic::Half, Size::Real);
 }
 

@@ -5,10 +5,13 @@ mod coverage;
 mod failures;
 mod metal;
 
+use crate::context::Context;
+use crate::parallel::lock;
 use crate::shader::Templates;
 use crate::{Adapters, GpuDevice, GpuOptions, SelfTest, Shaders};
 use kiln_program::Error;
 use std::io::Write;
+use std::sync::Mutex;
 
 /// With bounds checks, and with no fallback that could hide a fault. `KILN_TUNING` may hold a
 /// tuning table to try.
@@ -27,12 +30,18 @@ fn open(options: &GpuOptions) -> Option<GpuDevice> {
 }
 
 fn open_with(options: &GpuOptions, templates: Templates) -> Option<GpuDevice> {
-    match GpuDevice::with_templates(options, templates) {
+    // NVIDIA's Vulkan driver can deadlock when threads open and close devices at the same time, so
+    // they are opened in turn and never closed.
+    static OPENED: Mutex<Vec<Context>> = Mutex::new(Vec::new());
+    let mut opened = lock(&OPENED);
+    let device = GpuDevice::with_templates(options, templates);
+    opened.extend(device.iter().map(|device| device.context.clone()));
+    match device {
         Err(Error::Unsupported(cause)) if std::env::var_os("KILN_REQUIRE_GPU").is_none() => {
             skipped(&cause);
             None
         }
-        opened => Some(opened.unwrap()),
+        device => Some(device.unwrap()),
     }
 }
 
