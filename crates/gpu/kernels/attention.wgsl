@@ -1,4 +1,4 @@
-// Flash attention over pages, on tiles of f16, for prefill and for decoding.
+// Flash attention over pages, on tiles of f16, for prefill and for decoding with many queries.
 //
 // A workgroup takes one cache head and `QUERIES` of the queries that share it, counted through the
 // heads of its group and then the rows of a sequence. It walks one split of their tokens, `BLOCK` at
