@@ -14,6 +14,8 @@ const MAX_TOTAL_COUNT: f64 = 2e6;
 const COUNTS: [&str; 4] = ["minItems", "maxItems", "minProperties", "maxProperties"];
 /// No reply is long enough for a schema whose shortest value has more characters.
 const MAX_SHORTEST: f64 = 1e6;
+/// The compiler counts in 64 bits with a sign, and rounds through a float on the way.
+const MAX_BOUND: f64 = 9.223e18;
 /// Keywords whose values are data, and keywords whose keys are names.
 const DATA: [&str; 4] = ["const", "enum", "default", "examples"];
 const NAMED_SCHEMAS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
@@ -41,6 +43,7 @@ pub(super) fn expression(schema: &Value, unenforceable: Unenforceable) -> Result
     if !survey.combines_objects && !survey.choices_may_overlap {
         close_objects(&mut schema);
     }
+    narrow_bounds(&mut schema);
     // Given freedom with white space, weak models spend their tokens on it.
     schema["x-guidance"] = json!({
         "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
@@ -79,6 +82,28 @@ fn close_objects(schema: &mut Value) {
                 named.values_mut().for_each(close_objects);
             }
             _ => {}
+        }
+    }
+}
+
+/// Generators spell out the limits of a type, such as a 64-bit integer's, which the compiler cannot
+/// take. Whatever lies within narrower bounds is still valid.
+fn narrow_bounds(schema: &mut Value) {
+    schema.as_array_mut().into_iter().flatten().for_each(narrow_bounds);
+    for (keyword, value) in schema.as_object_mut().into_iter().flatten() {
+        let number = value.as_f64().unwrap_or(0.0);
+        match (keyword.as_str(), value) {
+            ("maximum" | "exclusiveMaximum", bound) if number > MAX_BOUND => {
+                *bound = MAX_BOUND.into()
+            }
+            ("minimum" | "exclusiveMinimum", bound) if number < -MAX_BOUND => {
+                *bound = (-MAX_BOUND).into()
+            }
+            (keyword, Value::Object(named)) if NAMED_SCHEMAS.contains(&keyword) => {
+                named.values_mut().for_each(narrow_bounds);
+            }
+            (keyword, _) if DATA.contains(&keyword) => {}
+            (_, value) => narrow_bounds(value),
         }
     }
 }

@@ -353,6 +353,22 @@ fn impossible_and_oversized_formats_are_refused_with_the_reason() {
 }
 
 #[test]
+fn the_limits_of_machine_numbers_are_enforced() {
+    let model = Model::new(TURNS);
+    for (kind, minimum, maximum, outside) in [
+        ("integer", json!(i64::MIN), json!(i64::MAX), "-9223372036854775809"),
+        ("integer", json!(0), json!(u64::MAX), "18446744073709551616"),
+        ("number", json!(f32::MIN), json!(f32::MAX), "1e39"),
+    ] {
+        let id = json!({"type": kind, "minimum": minimum, "maximum": maximum});
+        let schema = json!({"type": "object", "properties": {"id": {"anyOf": [id]}}});
+        let guided = Guided::new(&model, &formatted(OutputFormat::JsonSchema(schema)));
+        let allows = |id: &str| guided.allows(&format!("{{\"id\": {id}}}"));
+        assert!(allows("7") && allows("1798218000123456789") && !allows(outside), "{maximum}");
+    }
+}
+
+#[test]
 fn objects_keep_to_their_listed_properties_unless_the_schema_needs_more() {
     let with = |name: &str| json!({"properties": {name: {"type": "null"}}, "required": [name]});
     let mut open = with("a");
