@@ -12,13 +12,14 @@ const NUMPY_FILE: &str = "weights.npz";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// What a model may need beside its config and its weights.
-pub(crate) const COMPANIONS: [&str; 9] = [
+pub(crate) const COMPANIONS: [&str; 10] = [
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",

@@ -86,7 +86,8 @@ impl Repository {
         let link = self.snapshot(commit).join(file);
         make_parent(&link)?;
         let _lock = self.lock(blob)?;
-        let target = Path::new("../../blobs").join(blob);
+        let up = "../".repeat(file.matches('/').count());
+        let target = Path::new(&up).join("../../blobs").join(blob);
         // Without links, another process that got here first has moved the blob into place.
         if link.read_link().is_ok_and(|known| known == target) || !self.blob(blob).exists() {
             return Ok(());

@@ -2,6 +2,7 @@
 
 use super::Hub;
 use super::name::{ModelName, is_plain};
+use crate::files::COMPANIONS;
 use crate::{Error, Result};
 use serde::Deserialize;
 use std::collections::BTreeSet;
@@ -22,7 +23,7 @@ pub(super) struct Client<'a> {
     agent: Agent,
 }
 
-/// The files at the top of a commit.
+/// The files at the top of a commit, and its companions in folders.
 pub(super) struct Listing {
     pub commit: String,
     pub files: BTreeSet<String>,
@@ -70,7 +71,8 @@ impl<'a> Client<'a> {
         let info =
             info.ok_or_else(|| self.name.error(format!("{url} did not answer as a hub does")))?;
         let files = info.siblings.into_iter().map(|sibling| sibling.rfilename);
-        Ok(Listing { commit: info.sha, files: files.filter(|file| is_plain(file)).collect() })
+        let usable = |file: &String| is_plain(file) || COMPANIONS.contains(&file.as_str());
+        Ok(Listing { commit: info.sha, files: files.filter(usable).collect() })
     }
 
     pub fn describe(&self, commit: &str, file: &str) -> Result<RemoteFile> {

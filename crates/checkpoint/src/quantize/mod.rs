@@ -34,10 +34,16 @@ impl Weights<'_> {
         let staging = Staging::begin(out)?;
         write_shards(&staging.folder, &entries, progress)?;
         write_json(&staging.folder.join(files::CONFIG), &self.config_json(&entries, quantization))?;
-        for name in files::names_in(source)?.iter().filter(|name| travels_along(name)) {
+        let mut names = files::names_in(source)?;
+        // Some companions lie in a folder.
+        let present = files::COMPANIONS.into_iter().filter(|name| source.join(name).is_file());
+        names.extend(present.map(String::from));
+        for name in names.iter().filter(|name| travels_along(name)) {
             // Not `fs::copy`, which would carry over a cache's read-only permissions.
             let bytes = std::fs::read(source.join(name)).at(&source.join(name))?;
-            std::fs::write(staging.folder.join(name), bytes).at(out)?;
+            let copy = staging.folder.join(name);
+            copy.parent().map_or(Ok(()), std::fs::create_dir_all).at(out)?;
+            std::fs::write(copy, bytes).at(out)?;
         }
         staging.publish()
     }

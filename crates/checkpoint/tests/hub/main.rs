@@ -10,8 +10,13 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
-const SMALL: [&str; 4] =
-    ["config.json", "chat_template.jinja", "model.safetensors.index.json", "tokenizer.json"];
+const SMALL: [&str; 5] = [
+    "config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+];
 const UNNEEDED: [&str; 4] =
     ["consolidated.safetensors", "model.gguf", "onnx/model.onnx", "README.md"];
 const TOKENIZER_PARTS: [&str; 2] = ["vocab.json", "merges.txt"];
