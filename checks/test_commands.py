@@ -5,6 +5,7 @@ import math
 import os
 import pty
 import pydoc_data.topics
+import re
 import select
 import shutil
 import socket
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import KILN, PATIENCE_SECONDS, ROOT, SMOL
+from harness import KILN, PATIENCE_SECONDS, ROOT, SMOL, serving
 from tiny_models import write_hybrid
 
 GREEDY = ["--device", "cpu", "--temperature", "0"]
@@ -144,8 +145,12 @@ def test_bench_profiles_an_engine_that_outruns_its_reader(tiny):
 
 
 def test_quantize_writes_a_model_and_overwrites_none(tiny, tmp_path):
-    out = tmp_path / "quantized"
-    kiln("quantize", tiny, out, "--bits", "8", "--group-size", "32")
+    source, out = shutil.copytree(tiny, tmp_path / "source"), tmp_path / "quantized"
+    for_tools = "additional_chat_templates/tool_use.jinja"
+    (source / for_tools).parent.mkdir()
+    (source / for_tools).write_text("{{ messages[-1].content }}")
+    kiln("quantize", source, out, "--bits", "8", "--group-size", "32")
+    assert (out / for_tools).read_text() == "{{ messages[-1].content }}"
     assert json.loads((out / "config.json").read_text())["quantization"]["bits"] == 8
     kiln("run", out, "hello", "--max-tokens", "2", *GREEDY)
     assert "exists" in failure("quantize", tiny, out)
@@ -155,6 +160,13 @@ def test_a_model_that_does_not_fit_is_refused_or_shortened():
     assert "269 MB" in failure("run", SMOL, QUESTION, *GREEDY, "--max-memory", "200MB")
     result = run(KILN, "run", SMOL, QUESTION, *GREEDY, "--max-memory", "450MB")
     assert result.stdout == ANSWER + "\n" and "shortened from 8192" in result.stderr
+
+
+def test_a_server_starts_under_the_ceiling_that_its_refusal_names():
+    refusal = failure("serve", SMOL, "--device", "cpu", "--port", "0", "--max-memory", "100MB")
+    megabytes = re.search(r"needs (\d+) MB", refusal)[1]
+    with serving(SMOL, "--max-memory", f"{megabytes}MB") as server:
+        assert f"of the {megabytes} MB" in server.log()
 
 
 def test_bad_input_is_named(tiny, tmp_path):

@@ -63,9 +63,7 @@ def serving_tightly(folder, sequences, device="cpu"):
         check=False,
     )
     least = int(re.findall(r"needs (\d+) MB", refusal.stderr)[0])
-    # That counts 8 MB for requests, which get a twelfth of a larger ceiling.
-    least = max(least, (least - 8) * 12 // 11)
-    for megabytes in range(least + 4, 2 * least, 2):
+    for megabytes in range(least, 2 * least, 2):
         with serving(folder, *flags, f"{megabytes}MB", device=device) as server:
             if f"{sequences} sequences" in server.log():
                 yield server

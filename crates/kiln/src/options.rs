@@ -26,6 +26,9 @@ pub struct LoadOptions {
     pub max_memory: Option<u64>,
     /// Bytes under that ceiling that the caller needs for itself while requests run.
     pub reserved_memory: u64,
+    /// What the caller would reserve under a given ceiling, if that is more under a higher one. A
+    /// refusal then names a ceiling that is enough.
+    pub reserved_under: fn(u64) -> u64,
     /// How keys and values are stored.
     pub kv_cache: KvCache,
     /// What drafts tokens for the model to check.
@@ -46,6 +49,7 @@ impl Default for LoadOptions {
             prefill_tokens: None,
             max_memory: None,
             reserved_memory: 0,
+            reserved_under: |_| 0,
             kv_cache: KvCache::default(),
             speculation: Speculation::default(),
             text_only: false,

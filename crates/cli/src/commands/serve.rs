@@ -65,6 +65,8 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     };
     options.max_sequences = args.max_num_seqs;
     options.reserved_memory = serving.request_bytes();
+    options.reserved_under =
+        |ceiling| Options { memory_ceiling: Some(ceiling), ..Options::default() }.request_bytes();
     // A busy port should not cost a model's load first.
     let server = Server::bind(serving)?;
     Ok(server.serve(load::model(&args.model, &options)?)?)

@@ -94,6 +94,10 @@ impl Runtime {
         let images = Allowance::new(built, budget.ceiling);
         budget.process = budget.process.saturating_add(images.host_bytes());
         let prefill_rows = options.prefill_tokens.unwrap_or(processor.prefill_rows);
+        let allowances = |ceiling| {
+            let reserved = (options.reserved_under)(ceiling).max(options.reserved_memory);
+            Allowance::new(built, ceiling).host_bytes().saturating_add(reserved)
+        };
         let demand = Demand {
             device,
             network,
@@ -113,6 +117,7 @@ impl Runtime {
             two_way_rows: images.two_way_rows,
             sequence_bytes: built.speech.as_ref().map_or(0, |_| speech::HOST_BYTES),
             has_tower: built.vision.is_ok(),
+            allowances: &allowances,
         };
         let Fit { limits, capacities, plan } = demand.fit(&budget)?;
         progress(Progress::Planned(plan.clone()));

@@ -1,6 +1,6 @@
 //! Finds the step size, context and cache that fit a budget.
 
-use super::{Budget, MemoryPlan, format_bytes};
+use super::{Budget, MemoryPlan, format_bytes, rounded_up};
 use crate::KvCache;
 use kiln_engine::Needs;
 use kiln_program::{Capacity, Costs, Device, Limits, Network, PAGE_TOKENS, Pool};
@@ -38,6 +38,8 @@ pub(crate) struct Demand<'a> {
     pub sequence_bytes: u64,
     /// Whether `--text-only` would save anything.
     pub has_tower: bool,
+    /// The part of the process's memory that grows with the ceiling, under a given one.
+    pub allowances: &'a dyn Fn(u64) -> u64,
 }
 
 pub(crate) struct Fit {
@@ -181,12 +183,29 @@ impl Demand<'_> {
         }
     }
 
+    /// A ceiling that it would fit under, although the allowances grow with that.
+    fn enough_for(&self, layout: &Layout, budget: &Budget) -> u64 {
+        /// The process does not hold quite the same in each run.
+        const SLACK_BYTES: u64 = 2_000_000;
+        let needed = layout.fixed().saturating_add(layout.least_caches() + SLACK_BYTES);
+        let needed_under = |ceiling| {
+            let growth =
+                (self.allowances)(ceiling).saturating_sub((self.allowances)(budget.ceiling));
+            rounded_up(needed.saturating_add(growth))
+        };
+        let mut ceiling = rounded_up(needed);
+        while needed_under(ceiling) > ceiling {
+            ceiling = needed_under(ceiling);
+        }
+        ceiling
+    }
+
     fn advice(&self, smallest: &Layout, budget: &Budget) -> String {
         let (needed, ceiling, reason) = match budget.device_ceiling {
             Some(free) if smallest.on_device() > free => {
-                (smallest.on_device(), free, "the GPU has free")
+                (rounded_up(smallest.on_device()), free, "the GPU has free")
             }
-            _ => (smallest.fixed() + smallest.least_caches(), budget.ceiling, budget.reason),
+            _ => (self.enough_for(smallest, budget), budget.ceiling, budget.reason),
         };
         let weights = |part: usize| format_bytes(smallest.parts[part].0.weights);
         let (mut sizes, mut remedies) = (format!("its weights take {}", weights(0)), Vec::new());

@@ -6,15 +6,16 @@ use kiln_program::reference::ReferenceDevice;
 const GB: u64 = 1_000_000_000;
 
 fn plan(shape: &str, ceiling: u64, chosen: bool) -> Result<MemoryPlan> {
-    plan_with_image(shape, ceiling, chosen, 0)
+    plan_with(shape, ceiling, chosen, 0, |_| 0)
 }
 
 /// Plans a benchmark shape for the reference backend, whose cache is f32.
-fn plan_with_image(
+fn plan_with(
     shape: &str,
     ceiling: u64,
     chosen: bool,
     two_way_rows: usize,
+    allowances: fn(u64) -> u64,
 ) -> Result<MemoryPlan> {
     let path = format!("{}/../../shapes/{shape}.json", env!("CARGO_MANIFEST_DIR"));
     let checkpoint = Checkpoint::random(path.as_ref()).unwrap();
@@ -37,9 +38,10 @@ fn plan_with_image(
         two_way_rows,
         sequence_bytes: 0,
         has_tower: false,
+        allowances: &allowances,
     };
-    let budget =
-        Budget { ceiling, reason: "is allowed", chosen, device_ceiling: None, process: GB / 10 };
+    let process = GB / 10 + allowances(ceiling);
+    let budget = Budget { ceiling, reason: "is allowed", chosen, device_ceiling: None, process };
     Ok(demand.fit(&budget)?.plan)
 }
 
@@ -70,7 +72,7 @@ fn by_default_the_machine_keeps_a_share() {
 
 #[test]
 fn no_sequences_are_given_up_for_memory_that_every_step_needs() {
-    let plan = |ceiling| plan_with_image("dense-0.6b", ceiling, true, 32_768).unwrap();
+    let plan = |ceiling| plan_with("dense-0.6b", ceiling, true, 32_768, |_| 0).unwrap();
     let roomy = plan(500 * GB);
     let tight = plan(roomy.weight_bytes + roomy.activation_bytes * 3 / 2);
     assert_eq!(tight.sequences, 32, "{tight}");
@@ -81,5 +83,18 @@ fn weights_that_do_not_fit_are_refused_with_the_sizes() {
     let Err(FitError::TooLarge(advice)) = plan("dense-8b", 4 * GB, true) else { panic!("it fits") };
     for part in ["weights take 4.6 GB", "4.0 GB that is allowed", "--max-memory"] {
         assert!(advice.contains(part), "{advice}");
+    }
+}
+
+#[test]
+fn a_refusal_names_a_ceiling_that_is_just_enough() {
+    for (shape, unit, step) in [("dense-0.6b", " MB in all", 1e6), ("dense-8b", " GB in all", 1e9)]
+    {
+        let plan = |ceiling| plan_with(shape, ceiling, true, 0, |ceiling| ceiling / 12);
+        let Err(FitError::TooLarge(advice)) = plan(1) else { panic!("it fits") };
+        let number = advice.split(unit).next().unwrap().rsplit(' ').next().unwrap();
+        let named = (number.parse::<f64>().unwrap() * step).round() as u64;
+        assert!(plan(named).is_ok(), "{advice}");
+        assert!(plan(named / 100 * 97).is_err(), "{advice}");
     }
 }
