@@ -94,10 +94,14 @@ impl GpuDevice {
             else {
                 return Err(Error::Unsupported(format!("{fault}, and has no plainer variant")));
             };
-            tracing::warn!("{fault}; using {} instead", optional.fallback());
+            tracing::warn!("{}", notice(optional, &fault));
             lock(&self.fallbacks).push((optional, fault));
         }
     }
+}
+
+fn notice(optional: Optional, fault: &Fault) -> String {
+    format!("{fault}; using {} instead", optional.fallback())
 }
 
 impl Device for GpuDevice {
@@ -144,6 +148,10 @@ impl Device for GpuDevice {
         );
         let job = Job::new(network, limits, &registry);
         Ok(Box::new(Gpu::load(&self.context, job, plan, &pipelines, capacity, progress)?))
+    }
+
+    fn fallbacks(&self) -> Vec<String> {
+        lock(&self.fallbacks).iter().map(|(optional, fault)| notice(*optional, fault)).collect()
     }
 
     fn peak(&self) -> Option<Peak> {

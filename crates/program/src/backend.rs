@@ -75,6 +75,11 @@ pub trait Device: Send + Sync {
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>>;
 
+    /// A sentence for each kernel that failed on this device, and what runs in its place.
+    fn fallbacks(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Measures the device's limits, to set a profile against.
     fn peak(&self) -> Option<Peak> {
         None
