@@ -46,7 +46,8 @@ const SWEEP = COLUMN_TEAMS * TILE;
 
 // For each query: first what undoes its scaling, then what its results are multiplied by.
 var<workgroup> factors: array<f32, QUERIES>;
-var<workgroup> rescaled_block: u32;
+// Apple's compiler is known to miscompile a plain flag that all threads branch on.
+var<workgroup> rescaled_block: atomic<u32>;
 
 fn stage_query(row: u32, head: u32, place: u32, lane: u32) {
     var numbers = load_query(row, head, lane);
@@ -143,7 +144,8 @@ fn is_whole() -> bool {
 {% endmacro %}
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) in_slice: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = group_of(in_slice);
     let sequence = nth_sequence(group.z);
     let cache_head = group.y;
     let split = group.x % args.splits;
@@ -187,7 +189,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     fill_key_table(thread);
     fill_value_table(thread);
-    rescaled_block = NONE;
+    atomicStore(&rescaled_block, NONE);
 {% if key %}
     storageBarrier();
 {{ fetch("key", 0, width) }}
@@ -267,7 +269,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             if peak > reference + HEADROOM {
                 if reference > LOWEST {
                     factor = exp2(max(reference - peak, -120.0));
-                    rescaled_block = first;
+                    atomicStore(&rescaled_block, first);
                 }
                 reference = peak;
             }
@@ -296,7 +298,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     {% endif %}
         workgroupBarrier();
     {% if loop.first %}
-        if rescaled_block == first {
+        if atomicLoad(&rescaled_block) == first {
         {% for j in sweeps %}
             {% for i in query_tiles %}
             scores_store(team_scores + {{ i * tile }}u * SCORE_STRIDE, SCORE_STRIDE, lane, result{{ i }}_{{ j }});

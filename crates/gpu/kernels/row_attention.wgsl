@@ -125,10 +125,11 @@ fn finish_query(sequence: Sequence, own_row: u32, head: u32, split: u32, query: 
 
 @compute @workgroup_size(THREADS)
 fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(workgroup_id) in_slice: vec3<u32>,
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_invocation_id) subgroup_lane: u32,
 ) {
+    let group = group_of(in_slice);
     let sequence = nth_sequence(group.z);
     let cache_head = group.y;
     let split = group.x % args.splits;

@@ -2,8 +2,8 @@
 //!
 //! At load, `plan` turns each op into dispatches, one for every range of row counts, with the kernels
 //! that `registry` picks. `shader` renders their templates from `kernels/`, `pipelines` compiles
-//! them and `selftest` checks them. A step then only writes its `tables`, and `backend` encodes the
-//! dispatches that fit it.
+//! them and `selftest` checks them. For a step, `schedule` then writes its `tables` and selects the
+//! dispatches that fit it, and `backend` encodes those.
 
 mod backend;
 mod context;
@@ -18,6 +18,7 @@ mod pipelines;
 mod plan;
 mod registry;
 mod sample;
+mod schedule;
 mod selftest;
 mod shader;
 mod staging;

@@ -20,7 +20,7 @@ pub const SOURCES: &[(&str, &str)] = &sources! {
     "include/matvec_rows" "include/prelude" "include/reduce" "include/step" "include/tiles"
     "include/visibility" "include/weights" "matmul" "matvec" "merge_attention" "norm" "pack"
     "peak_copy" "peak_multiply" "pick" "route" "row_attention" "save_tentative" "splice_media"
-    "store_kv" "store_media"
+    "store_kv" "store_media" "tally"
 };
 
 /// Known when a kernel is compiled. Templates see it by name; WGSL sees numbers in upper case.

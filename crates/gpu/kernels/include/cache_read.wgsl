@@ -53,7 +53,8 @@ fn {{ part }}_octets(stored: Stored{{ part | title }}) -> array<vec4<u32>, 4> {
         {% endfor %}
     return array({% for first in range(0, 16, 4) %}vec4({% for pair in range(first, first + 4) %}pair{{ pair }}, {% endfor %}), {% endfor %});
     {% else %}
-    return stored;
+    // For Metal, naga makes two types of an array and its alias.
+    return array(stored[0], stored[1], stored[2], stored[3]);
     {% endif %}
 }
 {% endmacro %}

@@ -19,6 +19,11 @@ fn visible(sequence: Sequence, own_row: u32) -> vec2<u32> {
 {% endif %}
 }
 
+// A large grid is run in slices, so that no dispatch takes long.
+fn group_of(in_slice: vec3<u32>) -> vec3<u32> {
+    return in_slice + vec3(args.first_group, 0u, 0u);
+}
+
 // Splits are `args.span` tokens each, from here on.
 fn first_split_token(sequence: Sequence) -> u32 {
     return visible(sequence, 0u).x / 16u * 16u;

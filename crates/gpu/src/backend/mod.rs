@@ -3,44 +3,44 @@
 mod encode;
 mod picks;
 mod profile;
+mod tally;
+
+#[cfg(test)]
+pub use picks::write_requests;
 
 use crate::context::Context;
 use crate::pipelines::Pipeline;
-use crate::plan::{Dispatch, Job, Launch, Plan, ProgramPlan, Resource, STEPS_IN_FLIGHT};
+use crate::plan::{Dispatch, Job, Launch, Plan, Resource, STEPS_IN_FLIGHT, TALLY_BYTES};
+use crate::schedule::{Schedule, Scheduled};
 use crate::staging::{Readback, UploadRing};
-use crate::tables::{Forced, StepShape};
 use crate::weights;
 use encode::Bound;
-use kiln_program::pick::{self, Pick, Picked};
+use kiln_program::pick::{Pick, Picked};
 use kiln_program::{
-    Backend, Capacity, Error, Limits, LoadProgress, Network, OpProfile, ProgramId, Result, Space,
-    Step, Value,
+    Backend, Capacity, Error, LoadProgress, OpProfile, ProgramId, Result, Step, Value,
 };
 use picks::{PickBuffers, Picks};
 use profile::Profiler;
 use std::collections::HashMap;
+use tally::Tally;
 
 /// An idle device gets a short first command buffer, so that it starts while the rest is encoded.
 const FIRST_DISPATCHES: usize = 12;
 
 pub struct Gpu {
     context: Context,
-    network: Network,
-    limits: Limits,
-    capacity: Capacity,
+    schedule: Schedule,
     buffers: HashMap<Resource, wgpu::Buffer>,
-    programs: Vec<(ProgramPlan, Vec<Bound>)>,
+    /// For each dispatch of each program.
+    bound: Vec<Vec<Bound>>,
     pick: Option<Bound>,
+    tally: Tally,
     steps: UploadRing,
     inputs: UploadRing,
     kept: Readback,
     picks: Picks,
+    /// Present while a profile is taken.
     profiler: Option<Profiler>,
-    submit_flops: usize,
-    latest: Option<(ProgramId, StepShape)>,
-    words: Vec<u32>,
-    selected: Vec<(usize, Launch)>,
-    pub forced: Option<Forced>,
 }
 
 impl Gpu {
@@ -54,70 +54,74 @@ impl Gpu {
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Self> {
         let buffers = allocate(context, job, &plan, capacity)?;
-        let homes: Vec<_> =
-            (0..plan.parts.len()).map(|i| &buffers[&Resource::Weights(i)]).collect();
-        weights::upload(context, &plan.parts, &homes, progress)?;
-        context.queue.write_buffer(
-            &buffers[&Resource::Vectors],
-            0,
-            bytemuck::cast_slice(&plan.vectors),
-        );
-        context.wait(Some(context.submit(context.encoder())?))?;
-
-        let bind = |dispatch: Dispatch| {
+        let bind = |dispatch: &Dispatch| {
             let pipeline = &pipelines[dispatch.variant];
             let bind_group =
                 pipeline.bind(context, dispatch.resources.iter().map(|id| &buffers[id]));
-            Bound { dispatch, pipeline: pipeline.compiled.clone(), bind_group }
+            Bound { pipeline: pipeline.compiled.clone(), bind_group }
         };
-        let programs = plan.programs.into_iter().map(|mut program| {
-            let bound = std::mem::take(&mut program.dispatches).into_iter().map(bind).collect();
-            (program, bound)
-        });
+        let counting = plan.tally.expect("the plan is finished");
+        let bound = bind(&counting);
+        let tally = Tally::new(buffers[&Resource::Tally].clone(), counting, bound);
+
+        let mut clearing = context.encoder();
+        // Otherwise wgpu would clear them during the first request.
+        for (_, buffer) in buffers.iter().filter(|(id, _)| !matches!(id, Resource::Weights(_))) {
+            clearing.clear_buffer(buffer, 0, None);
+        }
+        tally.count(&mut clearing);
+        context.submit(clearing)?;
+        let homes: Vec<_> =
+            (0..plan.parts.len()).map(|i| &buffers[&Resource::Weights(i)]).collect();
+        weights::upload(context, &plan.parts, &homes, &|encoder| tally.count(encoder), progress)?;
+        let vectors = bytemuck::cast_slice(&plan.vectors);
+        context.queue.write_buffer(&buffers[&Resource::Vectors], 0, vectors);
+
         let [input_bytes, kept_bytes] = job.transfer_bytes();
         let pick_bytes = [buffers[&Resource::Requests].size(), job.outcome_bytes()];
-        let gpu = Self {
+        let mut gpu = Self {
             context: context.clone(),
-            network: job.network.clone(),
-            limits: *job.limits,
-            capacity: capacity.clone(),
-            programs: programs.collect(),
-            pick: plan.pick.map(bind),
+            bound: plan.programs.iter().map(|p| p.dispatches.iter().map(bind).collect()).collect(),
+            pick: plan.pick.as_ref().map(bind),
+            schedule: Schedule::new(job, plan.programs, plan.pick, capacity),
+            tally,
             steps: UploadRing::new(context, STEPS_IN_FLIGHT, buffers[&Resource::Tables].size())?,
             inputs: UploadRing::new(context, 1, input_bytes)?,
-            kept: Readback::new(context, kept_bytes)?,
+            kept: Readback::new(context, kept_bytes + TALLY_BYTES)?,
             picks: Picks::new(context, job.network.vocabulary(), pick_bytes)?,
-            profiler: Profiler::new(context)?,
-            submit_flops: job.registry.tuning.submit_gigaflops as usize * 1_000_000_000,
-            latest: None,
-            words: Vec::new(),
-            selected: Vec::new(),
-            forced: None,
+            profiler: None,
             buffers,
         };
-        context.check().map(|()| gpu)
+        gpu.read_back(Resource::Vectors, 0, |_| ()).map(|()| gpu)
     }
 
-    /// The variants that the latest step ran, by their index in the plan.
-    pub fn latest_variants(&self) -> Vec<usize> {
-        let Some((id, shape)) = &self.latest else { return Vec::new() };
-        let ran = self.selected.iter().map(|&(index, _)| &self.programs[id.index()].1[index]);
-        let pick = self.pick.as_ref().filter(|_| shape.rows(Space::Outputs) > 0);
-        ran.chain(pick).map(|bound| bound.dispatch.variant).collect()
+    /// Blocks until all work is done, and reads the first floats of a buffer.
+    fn read_back<T>(
+        &mut self,
+        resource: Resource,
+        floats: usize,
+        read: impl FnOnce(&[f32]) -> T,
+    ) -> Result<T> {
+        let (mut encoder, bytes) = (self.context.encoder(), 4 * floats as u64);
+        self.tally.count(&mut encoder);
+        encoder.copy_buffer_to_buffer(&self.buffers[&resource], 0, &self.kept.buffer, 0, bytes);
+        let (expected, _) = self.tally.request(&self.context, encoder, &mut self.kept, bytes)?;
+        expected.take(&self.context, &mut self.kept, |bytes| read(bytemuck::cast_slice(bytes)))
     }
 
     /// Copies the step's tables and inputs to the device.
     fn upload(&mut self, id: ProgramId, step: &Step) -> Result<wgpu::CommandEncoder> {
+        let Schedule { network, programs, words, .. } = &self.schedule;
         let mut encoder = self.context.encoder();
-        let words: &[u8] = bytemuck::cast_slice(&self.words);
+        let words: &[u8] = bytemuck::cast_slice(words);
         let staged = self.steps.fill(&self.context, &[words])?;
         let tables = &self.buffers[&Resource::Tables];
         encoder.copy_buffer_to_buffer(staged, 0, tables, 0, words.len() as u64);
         if !step.inputs.is_empty() {
             let inputs: Vec<&[u8]> = step.inputs.iter().map(|i| bytemuck::cast_slice(i)).collect();
             let (staged, mut start) = (self.inputs.fill(&self.context, &inputs)?, 0);
-            for (&value, input) in self.network.program(id).inputs.iter().zip(&inputs) {
-                let home = &self.buffers[&self.programs[id.index()].0.home(value)];
+            for (&value, input) in network.program(id).inputs.iter().zip(&inputs) {
+                let home = &self.buffers[&programs[id.index()].home(value)];
                 encoder.copy_buffer_to_buffer(staged, start, home, 0, input.len() as u64);
                 start += input.len() as u64;
             }
@@ -133,7 +137,8 @@ impl Gpu {
         first: usize,
         mut encoder: wgpu::CommandEncoder,
     ) -> Result<(usize, wgpu::SubmissionIndex)> {
-        let mut profiler = running(&mut self.profiler, &self.context)?;
+        let Schedule { programs, selected, submit_flops, .. } = &self.schedule;
+        let profiler = with_room(&mut self.profiler, &self.context)?;
         let most = match &profiler {
             Some(profiler) => profiler.room(),
             None if self.picks.any_outstanding() => usize::MAX,
@@ -143,27 +148,26 @@ impl Gpu {
         let within = |(_, launch): &&(usize, Launch)| {
             let before = flops;
             flops += launch.flops;
-            before <= self.submit_flops
+            before <= *submit_flops
         };
-        let count = self.selected[first..].iter().take(most).take_while(within).count();
-        let program = &self.programs[id.index()].1;
-        let launches = self.selected[first..][..count].iter();
-        let launches = launches.map(|&(index, launch)| (&program[index], launch));
-        encode::encode(&mut encoder, launches, profiler.take());
+        let count = selected[first..].iter().take(most).take_while(within).count();
+        let (dispatches, bound) = (&programs[id.index()].dispatches, &self.bound[id.index()]);
+        let launches = selected[first..][..count].iter();
+        let launches = launches.map(|&(index, launch)| (&dispatches[index], &bound[index], launch));
+        encode::encode(&mut encoder, launches, profiler, &self.tally);
         Ok((first + count, self.context.submit(encoder)?))
     }
 }
 
-/// The profiler if it is running, with room for at least one more dispatch.
-fn running<'a>(
+/// The profiler, if there is one, with room for at least one more dispatch.
+fn with_room<'a>(
     profiler: &'a mut Option<Profiler>,
     context: &Context,
 ) -> Result<Option<&'a mut Profiler>> {
-    let mut profiler = profiler.as_mut().filter(|profiler| profiler.running);
     if let Some(profiler) = profiler.as_mut().filter(|profiler| profiler.room() == 0) {
         profiler.collect(context)?;
     }
-    Ok(profiler)
+    Ok(profiler.as_mut())
 }
 
 fn allocate(
@@ -172,20 +176,20 @@ fn allocate(
     plan: &Plan,
     capacity: &Capacity,
 ) -> Result<HashMap<Resource, wgpu::Buffer>> {
-    let (mut buffers, mut encoder) = (HashMap::new(), context.encoder());
-    for (resource, bytes) in plan.buffers(job, capacity) {
+    let allocate = |(resource, bytes): (Resource, u64)| {
         if bytes > job.registry.binding_bytes {
             let what = format!("{resource:?} needs {bytes} bytes, more than a GPU buffer holds");
             return Err(Error::Unsupported(what));
         }
-        let buffer = context.storage(&format!("{resource:?}"), bytes)?;
-        // Otherwise wgpu would clear it during the first request.
-        if !matches!(resource, Resource::Weights(_)) {
-            encoder.clear_buffer(&buffer, 0, None);
-        }
-        buffers.insert(resource, buffer);
+        Ok((resource, context.storage(&format!("{resource:?}"), bytes)?))
+    };
+    plan.buffers(job, capacity).into_iter().map(allocate).collect()
+}
+
+impl Scheduled for Gpu {
+    fn schedule(&mut self) -> &mut Schedule {
+        &mut self.schedule
     }
-    context.submit(encoder).map(|_| buffers)
 }
 
 impl Backend for Gpu {
@@ -195,12 +199,7 @@ impl Backend for Gpu {
 
     fn forward(&mut self, id: ProgramId, step: &Step) -> Result<()> {
         self.context.check()?;
-        step.validate(&self.network, id, &self.limits, &self.capacity, self.picks.latest)?;
-        let (plan, program) = &self.programs[id.index()];
-        let mut shape = plan.tables.write(step, &mut self.words);
-        shape.forced = self.forced;
-        encode::select(program, &shape, &mut self.selected);
-        self.latest = Some((id, shape));
+        self.schedule.select(id, step, self.picks.latest)?;
         self.picks.followed = true;
 
         let encoder = self.upload(id, step)?;
@@ -209,7 +208,7 @@ impl Backend for Gpu {
             self.inputs.submitted(submission.clone());
         }
         self.steps.submitted(submission);
-        while next < self.selected.len() {
+        while next < self.schedule.selected.len() {
             next = self.submit(id, next, self.context.encoder())?.0;
         }
         Ok(())
@@ -217,26 +216,23 @@ impl Backend for Gpu {
 
     fn pick(&mut self, picks: &[Pick]) -> Result<()> {
         self.context.check()?;
-        let Some((ProgramId::DECODER, shape)) = &self.latest else {
-            return Err(Error::InvalidStep("no logits to pick from".into()));
-        };
-        let launched = self.pick.as_ref().and_then(|b| Some((b, (b.dispatch.launcher)(shape)?)));
-        let rows = launched.map_or(0, |_| shape.rows(Space::Outputs));
-        pick::validate(picks, rows, self.network.vocabulary())?;
+        let selected = self.schedule.select_pick(picks)?;
         self.picks.check_room(picks)?;
-        let logits = self.network.program(ProgramId::DECODER).logits;
-        let Some((launched, logits)) = launched.zip(logits) else {
+        let Some((launch, logits)) = selected else {
             self.picks.skip();
             return Ok(());
         };
         let buffers = PickBuffers {
             requests: &self.buffers[&Resource::Requests],
             picked: &self.buffers[&Resource::Picked],
-            logits: &self.buffers[&self.programs[0].0.home(logits)],
+            logits: &self.buffers[&logits],
+            tally: &self.tally,
         };
-        let profiler = running(&mut self.profiler, &self.context)?;
+        let profiler = with_room(&mut self.profiler, &self.context)?;
+        let pick = self.schedule.pick.iter().zip(&self.pick);
+        let launches = pick.map(|(dispatch, bound)| (dispatch, bound, launch));
         self.picks.start(&self.context, picks, buffers, |encoder| {
-            encode::encode(encoder, std::iter::once(launched), profiler);
+            encode::encode(encoder, launches, profiler, &self.tally);
         })
     }
 
@@ -245,35 +241,19 @@ impl Backend for Gpu {
     }
 
     fn read(&mut self, id: ProgramId, value: Value) -> Result<Vec<f32>> {
-        let kept = |(latest, _): &&(ProgramId, StepShape)| {
-            *latest == id && self.network.program(id).kept.contains(&value)
-        };
-        let Some((_, shape)) = self.latest.as_ref().filter(kept) else {
-            return Err(Error::InvalidStep("the latest step did not keep that value".into()));
-        };
-        let buffer = self.network.program(id).buffer(value);
-        let bytes = 4 * (shape.rows(buffer.space) * buffer.width) as u64;
-        if bytes == 0 {
-            return self.context.wait(None).map(|()| Vec::new());
-        }
-        let mut encoder = self.context.encoder();
-        let home = &self.buffers[&self.programs[id.index()].0.home(value)];
-        encoder.copy_buffer_to_buffer(home, 0, &self.kept.buffer, 0, bytes);
-        self.kept.request(bytes, self.context.submit(encoder)?);
-        self.kept.take(&self.context, |bytes| {
-            let rows = bytemuck::cast_slice::<_, f32>(bytes).chunks(buffer.width);
-            rows.flat_map(|row| &row[value.start..][..value.width]).copied().collect()
-        })
+        let kept = self.schedule.kept(id, value)?;
+        self.read_back(kept.home, kept.floats, |home| kept.columns(home))
     }
 
     fn start_profile(&mut self) {
-        if let Some(profiler) = &mut self.profiler {
-            profiler.running = true;
-        }
+        self.profiler = Profiler::new(&self.context).unwrap_or_else(|error| {
+            tracing::warn!("cannot take a profile: {error}");
+            None
+        });
     }
 
     fn finish_profile(&mut self) -> Vec<OpProfile> {
-        let Some(profiler) = &mut self.profiler else { return Vec::new() };
+        let Some(mut profiler) = self.profiler.take() else { return Vec::new() };
         if let Err(error) = profiler.collect(&self.context) {
             tracing::warn!("the profile is incomplete: {error}");
         }

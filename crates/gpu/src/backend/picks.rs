@@ -1,7 +1,8 @@
 //! The host's side of choosing tokens: requests go up, and tokens and some logits come back.
 
+use super::tally::{Expected, Tally};
 use crate::context::Context;
-use crate::plan::{PICKS_IN_FLIGHT, REQUEST_WORDS};
+use crate::plan::{PICKS_IN_FLIGHT, REQUEST_WORDS, TALLY_BYTES};
 use crate::staging::{Readback, UploadRing};
 use kiln_program::pick::{Pick, Picked};
 use kiln_program::{Error, NO_ROW, Result, TokenId};
@@ -17,7 +18,7 @@ pub struct Picks {
     uploads: UploadRing,
     idle: Vec<Readback>,
     /// Each outstanding pick's token count, and its read-back if it has any.
-    outstanding: VecDeque<(usize, Option<Readback>)>,
+    outstanding: VecDeque<(usize, Option<(Readback, Expected)>)>,
     words: Vec<u32>,
     tokens: Vec<TokenId>,
     logits: Vec<f32>,
@@ -33,11 +34,12 @@ pub struct PickBuffers<'a> {
     pub requests: &'a wgpu::Buffer,
     pub picked: &'a wgpu::Buffer,
     pub logits: &'a wgpu::Buffer,
+    pub tally: &'a Tally,
 }
 
 impl Picks {
     pub fn new(context: &Context, vocabulary: usize, [request, outcome]: [u64; 2]) -> Result<Self> {
-        let readbacks = (0..PICKS_IN_FLIGHT).map(|_| Readback::new(context, outcome));
+        let readbacks = (0..PICKS_IN_FLIGHT).map(|_| Readback::new(context, outcome + TALLY_BYTES));
         Ok(Self {
             vocabulary,
             uploads: UploadRing::new(context, PICKS_IN_FLIGHT, request)?,
@@ -81,7 +83,7 @@ impl Picks {
         buffers: PickBuffers,
         encode: impl FnOnce(&mut wgpu::CommandEncoder),
     ) -> Result<()> {
-        self.write_requests(picks);
+        write_requests(picks, self.vocabulary, &mut self.words);
         let mut encoder = context.encoder();
         let requests: &[u8] = bytemuck::cast_slice(&self.words);
         let staged = self.uploads.fill(context, &[requests])?;
@@ -97,39 +99,11 @@ impl Picks {
             encoder.copy_buffer_to_buffer(buffers.logits, start, &readback.buffer, end, row_bytes);
             end += row_bytes;
         }
-        let submission = context.submit(encoder)?;
-        self.uploads.submitted(submission.clone());
-        readback.request(end, submission);
-        self.outstanding.push_back((picks.len(), Some(readback)));
+        let (expected, submission) = buffers.tally.request(context, encoder, &mut readback, end)?;
+        self.uploads.submitted(submission);
+        self.outstanding.push_back((picks.len(), Some((readback, expected))));
         (self.latest, self.followed) = (picks.len(), false);
         Ok(())
-    }
-
-    /// For each row: where its mask starts, where its edits start and end, and its sampling, with a
-    /// temperature of 0 for none. The masks and edits follow.
-    fn write_requests(&mut self, picks: &[Pick]) {
-        let words = &mut self.words;
-        words.clear();
-        words.resize(REQUEST_WORDS * picks.len(), 0);
-        for (row, pick) in picks.iter().enumerate() {
-            let mask = pick.allowed.as_ref().map_or(NO_ROW, |_| words.len() as u32);
-            let allowed =
-                pick.allowed.iter().flat_map(|mask| &mask[..self.vocabulary.div_ceil(32)]);
-            words.extend(allowed);
-            let first_edit = words.len() as u32;
-            for edit in &pick.edits {
-                words.extend([edit.token.0, edit.penalty.to_bits(), edit.offset.to_bits()]);
-            }
-            let places = [mask, first_edit, words.len() as u32];
-            let sampling = pick.sampling.map_or([0; 6], |s| {
-                let [temperature, top_p, min_p] =
-                    [s.temperature, s.top_p, s.min_p].map(f32::to_bits);
-                [temperature, s.top_k, top_p, min_p, s.key[0], s.key[1]]
-            });
-            let request = &mut words[row * REQUEST_WORDS..][..REQUEST_WORDS];
-            request[..3].copy_from_slice(&places);
-            request[3..].copy_from_slice(&sampling);
-        }
     }
 
     pub fn wait(&mut self, context: &Context) -> Result<Picked<'_>> {
@@ -137,12 +111,12 @@ impl Picks {
         let (count, readback) = self.outstanding.pop_front().ok_or_else(none)?;
         self.tokens.clear();
         self.logits.clear();
-        if let Some(mut readback) = readback {
+        if let Some((mut readback, expected)) = readback {
             let start = Instant::now();
             if !self.followed && self.latest_wait < LONGEST_POLL {
                 context.poll_until(start + LONGEST_POLL)?;
             }
-            readback.take(context, |bytes| {
+            expected.take(context, &mut readback, |bytes| {
                 let (tokens, logits) = bytes.split_at(4 * count);
                 self.tokens.extend(bytemuck::cast_slice(tokens).iter().copied().map(TokenId));
                 self.logits.extend_from_slice(bytemuck::cast_slice(logits));
@@ -152,5 +126,29 @@ impl Picks {
         }
         context.check()?;
         Ok(Picked { tokens: &self.tokens, logits: &self.logits })
+    }
+}
+
+/// For each row: where its mask starts, where its edits start and end, and its sampling, with a
+/// temperature of 0 for none. The masks and edits follow.
+pub fn write_requests(picks: &[Pick], vocabulary: usize, words: &mut Vec<u32>) {
+    words.clear();
+    words.resize(REQUEST_WORDS * picks.len(), 0);
+    for (row, pick) in picks.iter().enumerate() {
+        let mask = pick.allowed.as_ref().map_or(NO_ROW, |_| words.len() as u32);
+        let allowed = pick.allowed.iter().flat_map(|mask| &mask[..vocabulary.div_ceil(32)]);
+        words.extend(allowed);
+        let first_edit = words.len() as u32;
+        for edit in &pick.edits {
+            words.extend([edit.token.0, edit.penalty.to_bits(), edit.offset.to_bits()]);
+        }
+        let places = [mask, first_edit, words.len() as u32];
+        let sampling = pick.sampling.map_or([0; 6], |s| {
+            let [temperature, top_p, min_p] = [s.temperature, s.top_p, s.min_p].map(f32::to_bits);
+            [temperature, s.top_k, top_p, min_p, s.key[0], s.key[1]]
+        });
+        let request = &mut words[row * REQUEST_WORDS..][..REQUEST_WORDS];
+        request[..3].copy_from_slice(&places);
+        request[3..].copy_from_slice(&sampling);
     }
 }

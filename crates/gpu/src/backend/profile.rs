@@ -17,11 +17,11 @@ pub struct Profiler {
     readback: Readback,
     pending: Vec<(String, Launch)>,
     totals: BTreeMap<String, OpProfile>,
-    pub running: bool,
 }
 
 impl Profiler {
-    /// `None` if the device has no timestamps.
+    /// `None` if the device has no timestamps. On Metal a failure here loses the device, so this is
+    /// made only when a profile is asked for.
     pub fn new(context: &Context) -> Result<Option<Self>> {
         if !context.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Ok(None);
@@ -38,7 +38,6 @@ impl Profiler {
             readback: Readback::new(context, BATCH_BYTES)?,
             pending: Vec::new(),
             totals: BTreeMap::new(),
-            running: false,
         }))
     }
 
@@ -82,8 +81,7 @@ impl Profiler {
         Ok(())
     }
 
-    pub fn finish(&mut self) -> Vec<OpProfile> {
-        self.running = false;
-        std::mem::take(&mut self.totals).into_values().collect()
+    pub fn finish(self) -> Vec<OpProfile> {
+        self.totals.into_values().collect()
     }
 }

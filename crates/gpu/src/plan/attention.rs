@@ -106,7 +106,7 @@ impl Planner<'_> {
             let grid = [walk.heads, class.most_rows, class.sequences];
             let bytes = 4 * (launch.splits + 1) * launch.rows * output.width;
             let needed = launch.splits > 1 || walk.always_merges();
-            needed.then_some(Launch { grid, bytes, flops: 0, ..launch })
+            needed.then_some(Launch { grid, first_group: None, bytes, flops: 0, ..launch })
         });
     }
 }

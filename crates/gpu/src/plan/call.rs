@@ -25,6 +25,7 @@ pub enum Resource {
     Factors,
     Partials,
     Batches,
+    Tally,
 }
 
 /// A value with its buffer's row width.
@@ -35,7 +36,9 @@ pub struct View {
 }
 
 /// Every kernel's first arguments, which [`super::Launch`] fills in for each step.
-pub const STEP_ARGUMENTS: [&str; 5] = ["rows", "table", "splits", "span", "stores"];
+pub const STEP_ARGUMENTS: [&str; 6] = ["rows", "table", "splits", "span", "stores", "first_group"];
+/// Vulkan promises room for no more.
+pub const MOST_ARGUMENTS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Call {

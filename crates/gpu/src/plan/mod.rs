@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 mod call;
+mod dispatch;
 mod fusion;
 mod linear;
 mod recurrent;
@@ -10,8 +11,9 @@ mod rowwise;
 mod sizes;
 mod walk;
 
-pub use call::{Call, Resource, STEP_ARGUMENTS};
-pub use sizes::{PICKS_IN_FLIGHT, REQUEST_WORDS, STEPS_IN_FLIGHT};
+pub use call::{Call, MOST_ARGUMENTS, Resource};
+pub use dispatch::{Dispatch, Filling, Launch, Launcher};
+pub use sizes::{PICKS_IN_FLIGHT, REQUEST_WORDS, STEPS_IN_FLIGHT, TALLY_BYTES, TALLY_STRIDE};
 
 use crate::registry::Registry;
 use crate::shader::{Access, Variant};
@@ -28,37 +30,6 @@ use std::sync::Arc;
 
 /// The most workgroups along one axis of a grid.
 const MOST_GROUPS: usize = 65535;
-
-/// A dispatch as one step needs it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Launch {
-    pub grid: [usize; 3],
-    pub rows: usize,
-    pub table: usize,
-    pub splits: usize,
-    pub span: usize,
-    /// Whether attention also writes the cache.
-    pub stores: bool,
-    pub bytes: usize,
-    pub flops: usize,
-}
-
-/// Sizes a dispatch for a step, or skips it: each op plans a kernel for every row count.
-pub type Launcher = Box<dyn Fn(&StepShape) -> Option<Launch> + Send + Sync>;
-
-/// What a dispatch leaves in a scratch buffer: a value, cut into runs of some length. The dispatch
-/// is skipped if the buffer already holds that.
-pub type Filling = (Resource, Value, usize);
-
-pub struct Dispatch {
-    /// Its line in a profile.
-    pub label: String,
-    pub variant: usize,
-    pub resources: Vec<Resource>,
-    pub arguments: Vec<u32>,
-    pub fills: Option<Filling>,
-    pub launcher: Launcher,
-}
 
 pub struct ProgramPlan {
     pub dispatches: Vec<Dispatch>,
@@ -82,6 +53,8 @@ pub struct Plan {
     pub programs: Vec<ProgramPlan>,
     /// Present if the decoder has logits.
     pub pick: Option<Dispatch>,
+    /// Ends each command buffer. Every finished plan has it.
+    pub tally: Option<Dispatch>,
     pub parts: Vec<Part>,
     pub vectors: Vec<f32>,
     /// The bytes of every buffer whose size does not depend on the capacity.
@@ -118,6 +91,7 @@ impl Plan {
             plan.programs.push(planned);
         }
         plan.plan_pick(job);
+        plan.plan_tally(job);
         plan.reserve(Resource::Vectors, plan.vectors.len());
         let most = job.registry.binding_bytes;
         match plan.scratch.values().find(|&&bytes| bytes > most) {

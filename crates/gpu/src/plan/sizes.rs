@@ -12,6 +12,10 @@ pub const STEPS_IN_FLIGHT: usize = 3;
 pub const PICKS_IN_FLIGHT: usize = 2;
 /// The fixed part of a pick's request.
 pub const REQUEST_WORDS: usize = 9;
+/// What each read-back needs for the count of command buffers.
+pub const TALLY_BYTES: u64 = 4;
+/// Large and odd, so that a stale token in a read-back does not pass for the count.
+pub const TALLY_STRIDE: u32 = 0x9e37_79b1;
 /// An allowance for the driver, its compiler and the pipelines.
 const DRIVER_BYTES: u64 = 192 << 20;
 
@@ -92,6 +96,14 @@ impl Plan {
             Some(Launch { grid: [rows, 1, 1], bytes: 4 * rows * vocabulary, ..Launch::default() })
         });
         self.pick = Some(self.dispatch("pick".into(), call, launcher));
+    }
+
+    pub(super) fn plan_tally(&mut self, job: Job) {
+        self.reserve(Resource::Tally, 1);
+        let call = Call::new("tally", job.registry.lanes, job.registry)
+            .number("stride", TALLY_STRIDE as usize)
+            .writes("tally", "u32", Resource::Tally);
+        self.tally = Some(self.dispatch("tally".into(), call, Box::new(|_| None)));
     }
 
     /// Every buffer that kernels bind, and its bytes.

@@ -7,6 +7,9 @@ use crate::tables::{Class, Forced, StepShape};
 use kiln_program::op::Attention;
 use kiln_program::{CachedValue, PAGE_TOKENS, Pool, Result};
 
+/// No workgroup walks more tokens than this, so that no dispatch grows with the context.
+const LONGEST_SPLIT: usize = 1 << 16;
+
 #[derive(Clone, Copy)]
 pub enum Kernel {
     Tiles(AttentionKernel),
@@ -98,6 +101,7 @@ impl Walk {
             }
             _ => 1,
         };
+        let wanted = wanted.max(longest.div_ceil(LONGEST_SPLIT));
         let room = self.most_splits.min(self.most_partials / (class.rows * self.heads));
         let span = longest.div_ceil(wanted.min(room).max(1)).next_multiple_of(self.block);
         let splits = longest.div_ceil(span);
@@ -110,6 +114,7 @@ impl Walk {
             splits,
             span,
             stores: shape.plain_decode,
+            first_group: Some(0),
             bytes: tokens * self.layout.token_bytes(),
             flops: 2 * pairs * self.heads * (self.layout.width() + self.layout.value_width()),
         })
@@ -161,9 +166,17 @@ impl Planner<'_> {
         }));
         walks.extend((rows > SHORT_ROWS).then(|| on_tiles(Span::Long)).transpose()?);
 
+        let longest = match layout.pool {
+            Pool::Full => self.job.limits.context,
+            Pool::Window(window) => self.job.limits.context.min(window + rows + PAGE_TOKENS),
+            Pool::Source { tokens } => tokens,
+            Pool::Scratch { .. } => rows,
+        };
         let partial_words = layout.value_width() + 2;
         for walk in &mut walks {
+            let least_splits = longest.div_ceil(LONGEST_SPLIT);
             walk.most_partials = (walk.busy_workgroups * walk.queries)
+                .max(if least_splits > 1 { rows * heads * least_splits } else { 0 })
                 .min(rows * heads * walk.most_splits)
                 .min(registry.binding_bytes as usize / 4 / partial_words)
                 .max(if walk.always_merges() { rows * heads } else { 0 });

@@ -8,6 +8,7 @@ use crate::context::Context;
 use crate::parallel::{self, lock};
 use crate::pipelines::{Fault, Pipelines};
 use crate::plan::{Job, Plan};
+use crate::schedule::Scheduled;
 use crate::shader::Variant;
 use crate::tables::Forced;
 use kiln_program::pick::Pick;
@@ -107,7 +108,7 @@ fn check(
     let attention_kinds = if network.caches.is_empty() { &[false][..] } else { &[false, true] };
     let ways = |&by_row| [false, true].map(|split| Forced { split, by_row });
     for forced in attention_kinds.iter().flat_map(ways) {
-        gpu.forced = Some(forced);
+        gpu.schedule().forced = Some(forced);
         for (step, picks) in &steps {
             let expected = observe(&mut *reference, network, step, picks)?;
             let error = observe(&mut gpu, network, step, picks)?.error(&expected, each_row);
@@ -115,7 +116,7 @@ fn check(
                 let (rows, op) = (step.positions.len(), probe.name);
                 let cause = format!("is wrong by {:.0}% for {rows} rows of {op}", 100.0 * error);
                 let ran: Vec<&Variant> =
-                    gpu.latest_variants().iter().map(|&i| &variants[i]).collect();
+                    gpu.schedule().latest_variants().iter().map(|&i| &variants[i]).collect();
                 return Err(Fault::of(ran.into_iter(), cause).into());
             }
             worst = worst.max(error);

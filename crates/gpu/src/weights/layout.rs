@@ -95,6 +95,24 @@ impl Part {
         self.rows() * self.layout.code_words()
     }
 
+    /// Cuts its stored rows into runs of at most so many, each within one matrix.
+    pub fn pieces(&self, most_rows: usize) -> impl Iterator<Item = Range<usize>> {
+        (0..self.rows()).step_by(self.matrix_rows()).flat_map(move |matrix| {
+            let end = matrix + self.matrix_rows();
+            (matrix..end).step_by(most_rows).map(move |start| start..end.min(start + most_rows))
+        })
+    }
+
+    /// The bytes of the codes and of the scales that [`Self::read`] gives for those rows, and where
+    /// each go in the binding.
+    pub fn places(&self, rows: Range<usize>) -> [(Range<usize>, usize); 2] {
+        let RowLayout { scale_words, .. } = self.layout;
+        let code_bytes = WORD * self.layout.code_words();
+        let (codes, all) = (rows.len() * code_bytes, rows.len() * self.layout.bytes());
+        let scales = WORD * (self.scales_start() + rows.start * scale_words);
+        [(0..codes, rows.start * code_bytes), (codes..all, scales)]
+    }
+
     /// Reads whole bands of stored rows, all of one matrix, and lays out their codes and then their
     /// scales in `out`.
     pub fn read(&self, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {

@@ -27,40 +27,30 @@ fn staging_bytes(parts: &[Part]) -> usize {
     parts.iter().map(|part| job_rows(part) * part.layout.bytes()).max().unwrap_or(0)
 }
 
+/// `count` adds the tally to each command buffer.
 pub fn upload(
     context: &Context,
     parts: &[Part],
     buffers: &[&wgpu::Buffer],
+    count: &(dyn Fn(&mut wgpu::CommandEncoder) + Sync),
     progress: &(dyn Fn(LoadProgress) + Sync),
 ) -> Result<()> {
     let mut jobs = Vec::new();
     for (part, &buffer) in parts.iter().zip(buffers) {
-        for matrix in (0..part.rows()).step_by(part.matrix_rows()) {
-            let (end, step) = (matrix + part.matrix_rows(), job_rows(part));
-            let starts = (matrix..end).step_by(step);
-            jobs.extend(starts.map(|start| (part, buffer, start..end.min(start + step))));
-        }
+        jobs.extend(part.pieces(job_rows(part)).map(|rows| (part, buffer, rows)));
     }
     let (done, total) = (Mutex::new(0), parts.iter().map(Part::bytes).sum());
     let staging_bytes = staging_bytes(parts) as u64;
     let start_thread = || Ok((UploadRing::new(context, 1, staging_bytes)?, Vec::new()));
     parallel::each(&jobs, MOST_THREADS, start_thread, |(ring, bytes), (part, buffer, rows)| {
         part.read(rows.clone(), bytes)?;
-        let words = |count: usize| 4 * count as u64;
-        let (code_words, scale_words) = (part.layout.code_words(), part.layout.scale_words);
-        let (code_bytes, scale_bytes) =
-            (words(rows.len() * code_words), words(rows.len() * scale_words));
         let mut encoder = context.encoder();
         let staged = ring.fill(context, &[bytes])?;
-        encoder.copy_buffer_to_buffer(
-            staged,
-            0,
-            buffer,
-            words(rows.start * code_words),
-            code_bytes,
-        );
-        let scales = words(part.scales_start() + rows.start * scale_words);
-        encoder.copy_buffer_to_buffer(staged, code_bytes, buffer, scales, scale_bytes);
+        for (from, to) in part.places(rows.clone()) {
+            let [start, to, length] = [from.start, to, from.len()].map(|bytes| bytes as u64);
+            encoder.copy_buffer_to_buffer(staged, start, buffer, to, length);
+        }
+        count(&mut encoder);
         ring.submitted(context.submit(encoder)?);
         let mut done = parallel::lock(&done);
         *done += bytes.len() as u64;

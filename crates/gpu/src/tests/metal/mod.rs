@@ -1,0 +1,6 @@
+//! The Metal source: it is what wgpu would give Apple's compiler, it compiles, and it runs right.
+
+mod clang;
+mod emulator;
+mod hazards;
+mod running;
