@@ -4,15 +4,15 @@
 //! another step's numbers and fails. `KILN_CASES=text` runs only the cases whose names contain it.
 
 mod cases;
-mod compare;
 mod rig;
 
 pub use cases::all as cases;
-pub use compare::{Arithmetic, Sensitivity};
+pub use kiln_program::compare::{Arithmetic, Sensitivity};
 
+use kiln_program::compare::Observation;
 use kiln_program::pick::Pick;
 use kiln_program::reference::ReferenceDevice;
-use kiln_program::{Backend, Capacity, Device, Limits, Network, ProgramId, Result, Step};
+use kiln_program::{Capacity, Device, Limits, Network, ProgramId, Result, Step};
 use std::cmp::Reverse;
 use std::error::Error;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -63,51 +63,15 @@ impl Case {
         let (mut tested, mut reference) = (load(device)?, load(&ReferenceDevice)?);
         let tolerance = arithmetic.tolerance(self.sensitivity);
         let mut worst: f32 = 0.0;
-        for (index, (program, step, picks)) in trial.steps.iter().enumerate() {
-            let run = |backend: &mut dyn Backend| observe(backend, &trial, *program, step, picks);
-            let (found, expected) = (run(&mut *tested)?, run(&mut *reference)?);
-            let rows = step.positions.len();
-            let place = |what: String| format!("step {index} ({rows} rows): {what}");
-            if found.tokens != expected.tokens {
-                let (found, expected) = (found.tokens, expected.tokens);
-                return Err(place(format!("picked {found:?}, not {expected:?}")).into());
-            }
-            for (value, (found, expected)) in found.values.iter().zip(&expected.values).enumerate()
-            {
-                let share = compare::rows(&found.0, &expected.0, expected.1, tolerance);
-                worst = worst.max(share.map_err(|what| place(format!("value {value}, {what}")))?);
-            }
+        for (index, step) in trial.steps.iter().enumerate() {
+            let found = Observation::of(&mut *tested, &trial.network, step)?;
+            let expected = Observation::of(&mut *reference, &trial.network, step)?;
+            let rows = step.1.positions.len();
+            let share = found.compare(&expected, tolerance);
+            worst = worst.max(share.map_err(|what| format!("step {index} ({rows} rows): {what}"))?);
         }
         Ok(worst)
     }
-}
-
-#[derive(Default)]
-struct Observation {
-    tokens: Vec<u32>,
-    /// Numbers and their row width.
-    values: Vec<(Vec<f32>, usize)>,
-}
-
-fn observe(
-    backend: &mut dyn Backend,
-    trial: &Trial,
-    program: ProgramId,
-    step: &Step,
-    picks: &[Pick],
-) -> Result<Observation> {
-    let mut seen = Observation::default();
-    backend.forward(program, step)?;
-    if program == ProgramId::DECODER {
-        backend.pick(picks)?;
-        let picked = backend.wait()?;
-        seen.tokens = picked.tokens.iter().map(|token| token.0).collect();
-        seen.values.push((picked.logits.to_vec(), trial.network.vocabulary().max(1)));
-    }
-    for &value in &trial.network.program(program).kept {
-        seen.values.push((backend.read(program, value)?, value.width));
-    }
-    Ok(seen)
 }
 
 /// Runs every case up to that size, printing a line for each, and panics if any failed.

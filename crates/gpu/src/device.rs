@@ -7,7 +7,7 @@ use crate::parallel::lock;
 use crate::pipelines::{Fault, Pipeline, Pipelines};
 use crate::plan::{Job, Plan};
 use crate::registry::{Optional, Registry};
-use crate::selftest::{self, Failure, Passed};
+use crate::selftest::{self, Failure, Loaded, Passed};
 use crate::shader::Templates;
 use crate::{hardware, peak};
 use kiln_program::{
@@ -64,6 +64,11 @@ impl GpuDevice {
         registry
     }
 
+    pub(crate) fn load_probe(&self, job: Job, plan: Plan, capacity: &Capacity) -> Loaded {
+        let pipelines = self.pipelines.get(&plan.variants, &|_| {})?;
+        Ok(Box::new(Gpu::load(&self.context, job, plan, &pipelines, capacity, &|_| {})?))
+    }
+
     /// Compiles and checks the kernels, and gives up optional ones until all pass.
     pub(crate) fn choose(
         &self,
@@ -78,8 +83,10 @@ impl GpuDevice {
             let plan = Plan::new(job)?;
             let attempt = || {
                 let pipelines = self.pipelines.get(&plan.variants, progress)?;
+                let load =
+                    |job: Job, plan, capacity: &Capacity| self.load_probe(job, plan, capacity);
                 let passed = match self_test {
-                    SelfTest::Run => selftest::run(&self.context, &self.pipelines, job, &plan)?,
+                    SelfTest::Run => selftest::run(job, &plan, &load)?,
                     SelfTest::Skip => Vec::new(),
                 };
                 Ok((pipelines, passed))

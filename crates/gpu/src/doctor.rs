@@ -6,7 +6,7 @@ use crate::parallel::lock;
 use crate::registry::{Optional, Registry};
 use crate::{GpuDevice, sample};
 use kiln_program::{Device, DeviceMemory, Limits, Network, Result};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 pub struct Report {
@@ -46,8 +46,12 @@ impl GpuDevice {
             Ok(choice) => {
                 sections.push(("Kernels", kernel_lines(choice)));
                 results.extend(choice.passed.iter().map(|passed| {
-                    let (op, kernels) = (passed.op, passed.kernels.join(", "));
-                    format!("ok      {op} ({kernels}): off by {:.1e}", passed.error)
+                    let kernels = BTreeSet::from_iter(passed.launched.iter().map(|v| v.kernel));
+                    let (op, kernels) = (passed.op, Vec::from_iter(kernels).join(", "));
+                    format!(
+                        "ok      {op} ({kernels}): {:.0}% of the tolerance",
+                        100.0 * passed.share
+                    )
                 }));
             }
             Err(error) => results.push(format!("FAILED  {error}")),

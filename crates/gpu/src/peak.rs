@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 const COPY_BYTES: u64 = 512 << 20;
 /// Long enough for the clocks to rise, and for a submission's own cost to vanish.
 const LEAST_TIME: Duration = Duration::from_millis(100);
+const ROUNDS: usize = 256;
 
 pub fn measure(context: &Context, pipelines: &Pipelines, registry: &Registry) -> Result<Peak> {
     let threads = registry.tuning.threads;
@@ -19,20 +20,24 @@ pub fn measure(context: &Context, pipelines: &Pipelines, registry: &Registry) ->
     let data = context.storage("measuring bandwidth", 32 * quads as u64)?;
     let rate = |call: Call, groups| dispatches_per_second(context, pipelines, call, &data, groups);
 
-    let (tiles, rounds, multipliers) =
-        (registry.tiles(Optional::CooperativeMatmul), 256, 8 * threads);
-    let multiply = Call::new("peak_multiply", threads, registry)
-        .tiles(tiles, registry)
-        .writes("data", "f32", Resource::Partials)
-        .argument("rounds", rounds);
-    let flops = multipliers * threads / registry.lanes * rounds * 8 * 2 * tiles.side.pow(3);
-    let copy = Call::new("peak_copy", threads, registry)
-        .writes("data", "vec4<u32>", Resource::Partials)
-        .argument("quads", quads);
+    let (side, multipliers) = (registry.tiles(Optional::CooperativeMatmul).side, 8 * threads);
+    let flops = multipliers * threads / registry.lanes * ROUNDS * 8 * 2 * side.pow(3);
+    let [multiply, copy] = calls(registry, quads);
     Ok(Peak {
         flops_per_second: flops as f64 * rate(multiply, multipliers)?,
         bytes_per_second: (32 * quads) as f64 * rate(copy, groups)?,
     })
+}
+
+/// The kernels that multiply, and that copy so many quads.
+pub fn calls(registry: &Registry, quads: usize) -> [Call; 2] {
+    let call = |kernel| Call::new(kernel, registry.tuning.threads, registry);
+    let multiply = call("peak_multiply")
+        .tiles(registry.tiles(Optional::CooperativeMatmul), registry)
+        .writes("data", "f32", Resource::Partials)
+        .argument("rounds", ROUNDS);
+    let copy = call("peak_copy").writes("data", "vec4<u32>", Resource::Partials);
+    [multiply, copy.argument("quads", quads)]
 }
 
 fn dispatches_per_second(

@@ -7,6 +7,7 @@
 mod activation;
 mod backend;
 mod builder;
+pub mod compare;
 mod error;
 mod ids;
 mod network;

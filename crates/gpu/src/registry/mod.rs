@@ -153,6 +153,11 @@ impl Registry {
         if shrunk { Tuning::apple() } else { self.tuning.clone() }
     }
 
+    /// The table that the matmuls take their tiles from.
+    pub fn matmul_tuning(&self) -> Tuning {
+        self.tuning_for(self.tiles(Optional::CooperativeMatmul))
+    }
+
     /// The kernel for each range of row counts. Together they cover every count.
     pub fn linear(&self, shape: LinearShape) -> Vec<(Range<usize>, LinearKernel)> {
         let Tuning { matvec, half_matvec, .. } = &self.tuning;
@@ -169,7 +174,7 @@ impl Registry {
         }
         if self.allows(Optional::Matmul) {
             let tiles = self.tiles(Optional::CooperativeMatmul);
-            let tuning = self.tuning_for(tiles);
+            let tuning = self.matmul_tuning();
             let matmul = |tuned| LinearKernel::Matmul(whole_tiles(tuned, tiles.side), tiles);
             if let Some([experts, chosen]) = shape.experts {
                 kernels[0].0 = (tuning.rows_per_expert * experts / chosen).max(1);

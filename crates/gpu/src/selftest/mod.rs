@@ -1,37 +1,40 @@
 //! Checks a plan's kernels against the reference backend, on small inputs, before any request.
+//!
+//! Each op with kernels of its own becomes a `probe`, a tiny network that needs the same variants.
+//! Its `steps` and their `inputs` are chosen to reach every branch, and more than one tile.
 
+mod copier;
+mod inputs;
 mod probe;
 mod steps;
 
-use crate::backend::Gpu;
-use crate::context::Context;
 use crate::parallel::{self, lock};
-use crate::pipelines::{Fault, Pipelines};
+use crate::pipelines::Fault;
 use crate::plan::{Job, Plan};
+use crate::registry::Registry;
 use crate::schedule::Scheduled;
 use crate::shader::Variant;
 use crate::tables::Forced;
-use kiln_program::pick::Pick;
+use kiln_program::compare::Observation;
 use kiln_program::reference::ReferenceDevice;
-use kiln_program::{Backend, Device, Error, KvFormat, Network, ProgramId, Space, Step};
+use kiln_program::{Capacity, Device, Error};
 use probe::Probe;
 use std::collections::HashSet;
 use std::sync::Mutex;
 use steps::Script;
 
-/// The most relative error. Rounding to f16 gives a tenth of a percent, a compressed cache up to a
-/// few, and a wrong kernel tens.
-const TOLERANCE: f32 = 0.05;
 const MOST_THREADS: usize = 4;
 
 /// A check that passed.
 #[derive(Clone, Debug)]
 pub struct Passed {
     pub op: &'static str,
-    pub kernels: Vec<&'static str>,
-    pub error: f32,
+    pub launched: HashSet<Variant>,
+    /// Its worst error, as a share of the tolerance.
+    pub share: f32,
 }
 
+#[derive(Debug)]
 pub enum Failure {
     Kernels(Fault),
     /// Nothing that other kernels would cure.
@@ -50,31 +53,28 @@ impl From<Error> for Failure {
     }
 }
 
+pub type Loaded = Result<Box<dyn Scheduled>, Failure>;
+/// Puts a probe on the device under test.
+pub type Loader<'a> = &'a (dyn Fn(Job, Plan, &Capacity) -> Loaded + Sync);
+
 /// Checks each set of variants that some op of the plan uses, once.
-pub fn run(
-    context: &Context,
-    pipelines: &Pipelines,
-    job: Job,
-    plan: &Plan,
-) -> Result<Vec<Passed>, Failure> {
+pub fn run(job: Job, plan: &Plan, load: Loader) -> Result<Vec<Passed>, Failure> {
     let (mut seen, mut probes) = (HashSet::new(), Vec::new());
     for (program, planned) in job.network.programs.iter().zip(&plan.programs) {
         for (index, node) in program.nodes.iter().enumerate() {
             let variants = &planned.node_variants[index];
             if !variants.is_empty() && seen.insert(variants) {
                 let fused = planned.fused[index].map(|fused| &program.nodes[fused].op);
-                let space = node.output.map_or(Space::Step, |value| program.buffer(value).space);
-                let probe = Probe::of(job.network, job.limits, program, &node.op, fused)?;
-                probes.push((probe, program.max_rows(space, job.limits).max(1)));
+                probes.extend(Probe::all_of(job, program, node, fused)?);
             }
         }
     }
     if plan.pick.is_some() {
-        probes.push((Probe::of_pick()?, usize::MAX));
+        probes.push(Probe::of_pick(job)?);
     }
     let passed = Mutex::new(Vec::new());
-    let check = |(): &mut (), (probe, most_rows): &(Probe, usize)| {
-        let result = check(context, pipelines, job, probe, *most_rows)?;
+    let check = |(): &mut (), probe: &Probe| {
+        let result = check(job, probe, load)?;
         lock(&passed).push(result);
         Ok::<_, Failure>(())
     };
@@ -84,87 +84,49 @@ pub fn run(
     Ok(passed)
 }
 
-fn check(
-    context: &Context,
-    pipelines: &Pipelines,
-    real: Job,
-    probe: &Probe,
-    most_rows: usize,
-) -> Result<Passed, Failure> {
-    let script = Script::new(probe, &real.registry.tuning, real.limits, most_rows);
-    let Script { limits, capacity, .. } = &script;
-    let Probe { network, pretended_rows, .. } = probe;
-    let job = Job { network, limits, pretended_rows: *pretended_rows, ..real };
-    let plan = Plan::new(job)?;
-    let variants = plan.variants.clone();
-    let compiled = pipelines.get(&variants, &|_| {})?;
-    let mut gpu = Gpu::load(context, job, plan, &compiled, capacity, &|_| {})?;
+fn check(real: Job, probe: &Probe, load: Loader) -> Result<Passed, Failure> {
+    let Script { limits, capacity, steps } = &Script::new(probe, real);
+    let Probe { name: op, network, pretended_rows, .. } = probe;
     let mut reference = ReferenceDevice.load(network, limits, capacity, &|_| {})?;
+    let expected = steps.iter().map(|step| Observation::of(&mut *reference, network, step));
+    let expected = expected.collect::<Result<Vec<_>, _>>()?;
 
-    let steps = script.steps(probe);
-    // A cache code that falls the other way at a border can move a single row by far more.
-    let each_row = limits.kv_format == KvFormat::F16 || network.caches.is_empty();
-    let mut worst: f32 = 0.0;
-    let attention_kinds = if network.caches.is_empty() { &[false][..] } else { &[false, true] };
-    let ways = |&by_row| [false, true].map(|split| Forced { split, by_row });
-    for forced in attention_kinds.iter().flat_map(ways) {
-        gpu.schedule().forced = Some(forced);
-        for (step, picks) in &steps {
-            let expected = observe(&mut *reference, network, step, picks)?;
-            let error = observe(&mut gpu, network, step, picks)?.error(&expected, each_row);
-            if error.is_nan() || error > TOLERANCE {
-                let (rows, op) = (step.positions.len(), probe.name);
-                let cause = format!("is wrong by {:.0}% for {rows} rows of {op}", 100.0 * error);
-                let ran: Vec<&Variant> =
-                    gpu.schedule().latest_variants().iter().map(|&i| &variants[i]).collect();
-                return Err(Fault::of(ran.into_iter(), cause).into());
-            }
-            worst = worst.max(error);
+    let mut passed = Passed { op, launched: HashSet::new(), share: 0.0 };
+    for (forced, part_bytes) in ways(probe, real.registry) {
+        let registry = &Registry { part_bytes, ..real.registry.clone() };
+        let job = Job { network, limits, registry, pretended_rows: *pretended_rows };
+        let plan = Plan::new(job)?;
+        let variants = plan.variants.clone();
+        // Loaded afresh, so that what one way wrote cannot stand in for what the next leaves out.
+        let mut tested = load(job, plan, capacity)?;
+        tested.schedule().forced = Some(forced);
+        for (step, expected) in steps.iter().zip(&expected) {
+            let found = Observation::of(&mut *tested, network, step)?;
+            let latest = tested.schedule().latest_variants();
+            let ran = latest.iter().map(|&index| &variants[index]);
+            let share = found.compare(expected, probe.tolerance).map_err(|what| {
+                let rows = step.1.positions.len();
+                Fault::of(ran.clone(), format!("is wrong for {rows} rows of {op} ({what})"))
+            })?;
+            passed.share = passed.share.max(share);
+            passed.launched.extend(ran.cloned());
         }
     }
-    let mut kernels: Vec<_> = variants.iter().map(|variant| variant.kernel).collect();
-    kernels.sort_unstable();
-    kernels.dedup();
-    Ok(Passed { op: probe.name, kernels, error: worst })
+    Ok(passed)
 }
 
-struct Observed {
-    tokens: Vec<kiln_program::TokenId>,
-    numbers: Vec<f32>,
-    width: usize,
-}
-
-fn observe(
-    backend: &mut dyn Backend,
-    network: &Network,
-    step: &Step,
-    picks: &[Pick],
-) -> Result<Observed, Error> {
-    backend.forward(ProgramId::DECODER, step)?;
-    backend.pick(picks)?;
-    let tokens = backend.wait()?.tokens.to_vec();
-    let kept = network.program(ProgramId::DECODER).kept.first().copied();
-    let numbers = kept.map(|value| backend.read(ProgramId::DECODER, value)).transpose()?;
-    Ok(Observed {
-        tokens,
-        numbers: numbers.unwrap_or_default(),
-        width: kept.map_or(1, |v| v.width),
-    })
-}
-
-impl Observed {
-    /// The relative error of the worst row, or of all together; not a number if any result is not.
-    fn error(&self, expected: &Self, each_row: bool) -> f32 {
-        if self.tokens != expected.tokens {
-            return 1.0;
-        }
-        let width = if each_row { self.width } else { self.numbers.len().max(1) };
-        let rows = self.numbers.chunks(width).zip(expected.numbers.chunks(width));
-        let errors = rows.map(|(found, expected)| {
-            let wrong: f32 = found.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
-            let size: f32 = expected.iter().map(|x| x * x).sum();
-            (wrong / size.max(1e-12)).sqrt()
-        });
-        errors.fold(0.0, |worst, error| if error.is_nan() || error > worst { error } else { worst })
+/// The choices that a larger step or matrix would make, each with the most bytes of a binding.
+fn ways(probe: &Probe, registry: &Registry) -> Vec<(Forced, u64)> {
+    let way = |split, by_row| (Forced { split, by_row }, registry.part_bytes);
+    let mut ways = vec![way(false, false)];
+    if !probe.network.caches.is_empty() {
+        ways.extend([way(true, false), way(false, true), way(true, true)]);
+    } else if probe.pretended_rows.is_some() {
+        ways.push(way(true, false));
     }
+    if probe.in_parts {
+        let bytes: u64 = probe.network.matrices().iter().map(|matrix| matrix.bytes()).sum();
+        ways.push((ways[0].0, bytes * 3 / 4));
+    }
+    ways
 }

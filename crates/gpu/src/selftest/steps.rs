@@ -1,132 +1,202 @@
 //! Steps that take a probe through each of its kernels.
 
-use super::probe::{ENTRIES, MOST_REACH, Probe, VOCABULARY};
-use crate::registry::Tuning;
+use super::copier::{ENTRIES, FEW_MATRICES};
+use super::inputs::{self, PICK_KINDS};
+use super::probe::Probe;
+use crate::plan::Job;
+use crate::registry::Registry;
 use kiln_program::op::Op;
-use kiln_program::pick::{Edit, Pick, Sampling, noise_key};
+use kiln_program::pick::Pick;
 use kiln_program::{
-    Capacity, Limits, PAGE_TOKENS, PageId, Random, Recurrence, Sequence, SlotId, Space, Step,
-    Token, TokenId,
+    Capacity, Limits, NO_ROW, PAGE_TOKENS, PageId, ProgramId, Random, Recurrence, Sequence, SlotId,
+    Step, Token, TokenId,
 };
 use std::collections::BTreeSet;
 
-/// The steps of a probe, as the rows of up to two sequences.
+/// More than a block of every attention kernel. A deep context repeats the pages of these.
+const PROMPT: usize = 77;
+const PROMPT_PAGES: usize = PROMPT.div_ceil(PAGE_TOKENS);
+/// For each of the two sequences: the prompt's, and those for what follows the deep context.
+const OWN_PAGES: usize = PROMPT_PAGES + 2;
+
+/// What one of up to two sequences does in a step.
+#[derive(Clone, Copy, Default)]
+struct Span {
+    rows: usize,
+    /// Whether it first jumps to the probe's depth.
+    jumps: bool,
+    replay: usize,
+    tentative: usize,
+}
+
+fn span(rows: usize) -> Span {
+    Span { rows, ..Span::default() }
+}
+
+fn draft(rows: usize, replay: usize, tentative: usize) -> Span {
+    Span { replay, tentative, ..span(rows) }
+}
+
 pub struct Script {
-    steps: Vec<Vec<usize>>,
     pub limits: Limits,
     pub capacity: Capacity,
+    pub steps: Vec<(ProgramId, Step, Vec<Pick>)>,
 }
 
 impl Script {
-    /// No step has more rows than `real` allows, so that no further kernel is compiled.
-    pub fn new(probe: &Probe, tuning: &Tuning, real: &Limits, most_rows: usize) -> Self {
-        let network = &probe.network;
-        let multiplies =
-            network.programs[0].nodes.iter().any(|node| !node.op.matrices().is_empty());
-        let mut steps = if !network.caches.is_empty() || !network.states.is_empty() {
-            vec![vec![MOST_REACH.min(most_rows.saturating_sub(3)).max(1), 3], vec![1, 2], vec![1]]
-        } else if let Some((routing, experts)) = probe.routing {
-            vec![vec![1], vec![tuning.rows_per_expert * experts / (routing.width / 2) + 2]]
-        } else if multiplies {
-            let matvecs = tuning.matvec.iter().chain(&tuning.half_matvec);
-            let matmuls = tuning.matmul.iter().rev().skip(1).map(|matmul| matmul.tokens);
-            // Each kernel serves from one row past the count of the one before.
-            let counts = matvecs.map(|matvec| matvec.tokens).chain(matmuls).chain([0]);
-            BTreeSet::from_iter(counts).into_iter().map(|count| vec![count + 1]).collect()
-        } else {
-            vec![vec![6]]
+    pub fn new(probe: &Probe, real: Job) -> Self {
+        let mut writer = Writer {
+            probe,
+            real,
+            random: Random::named(probe.name),
+            contexts: [0; 2],
+            recurrences: [None; 2],
+            picked: 0,
         };
-        let rows = |step: &Vec<usize>| step.iter().sum::<usize>();
-        steps.retain(|step| rows(step) <= most_rows);
-        if steps.is_empty() {
-            steps.push(vec![1]);
+        let outline = outline(probe, real.registry);
+        let steps: Vec<_> = outline.iter().map(|spans| writer.step(spans)).collect();
+        let step_rows = steps.iter().map(|(_, step, _)| step.positions.len()).max().unwrap_or(1);
+        let context = writer.contexts[0].max(writer.contexts[1]);
+        let pages = vec![2 * OWN_PAGES; probe.network.pools.len()];
+        Self {
+            limits: Limits {
+                step_rows,
+                output_rows: step_rows,
+                sequences: 2,
+                context,
+                ..*real.limits
+            },
+            capacity: Capacity { pages, slots: 4, media_rows: step_rows },
+            steps,
         }
-        let step_rows = steps.iter().map(rows).max().unwrap_or(1);
-        let context = steps.iter().map(rows).sum::<usize>().max(MOST_REACH);
-        let limits = Limits {
-            step_rows,
-            output_rows: step_rows,
-            sequences: 2,
-            context,
-            kv_format: probe.kv_format,
-            drafts: real.drafts,
-        };
-        let pages = vec![2 * context.div_ceil(PAGE_TOKENS); network.pools.len()];
-        Self { steps, limits, capacity: Capacity { pages, slots: 2, media_rows: step_rows } }
-    }
-
-    pub fn steps(&self, probe: &Probe) -> Vec<(Step, Vec<Pick>)> {
-        let mut random = Random::named(probe.name);
-        let mut contexts = [0; 2];
-        let mut make = |spans: &Vec<usize>| {
-            let mut step = Step::default();
-            for (index, &rows) in spans.iter().enumerate() {
-                let first = step.positions.len();
-                step.sequences.push(self.sequence(index, first..first + rows, contexts[index]));
-                let positions = (contexts[index]..).take(rows).map(|p| [(p % ENTRIES) as u32; 3]);
-                step.positions.extend(positions);
-                contexts[index] += rows;
-            }
-            let picks = fill(probe, &mut step, &mut random);
-            (step, picks)
-        };
-        self.steps.iter().map(&mut make).collect()
-    }
-
-    fn sequence(&self, index: usize, rows: std::ops::Range<usize>, context: usize) -> Sequence {
-        let pages = |&count: &usize| (index as u32..count as u32).step_by(2).map(PageId).collect();
-        let (slot, drafted) = (SlotId(index as u32), usize::from(self.limits.drafts));
-        let recurrence = Recurrence {
-            source: (context > 0).then_some(slot),
-            destination: slot,
-            replay: drafted.min(context),
-            tentative: drafted,
-        };
-        let pages = self.capacity.pages.iter().map(pages).collect();
-        Sequence { rows, context, pages, recurrence: Some(recurrence), two_way: Vec::new() }
     }
 }
 
-/// Gives a step its tokens, tables and inputs, and returns its picks.
-fn fill(probe: &Probe, step: &mut Step, random: &mut Random) -> Vec<Pick> {
-    let (program, rows) = (&probe.network.programs[0], step.positions.len());
-    let token = |_| Token::Known(TokenId(random.below(ENTRIES) as u32));
-    step.tokens = (0..rows).map(token).collect();
-    step.media_rows = (0..rows as u32).rev().collect();
-    step.tables = vec![match &program.nodes.first().map(|node| &node.op) {
-        Some(Op::GatherRows(op)) => {
-            (0..rows * op.taps).map(|_| random.below(rows) as u32).collect()
+fn outline(probe: &Probe, registry: &Registry) -> Vec<Vec<Span>> {
+    let (program, matmuls) = (&probe.network.programs[0], registry.matmul_tuning());
+    let counts = match program.nodes.last().map(|node| &node.op) {
+        Some(Op::Attention(_)) => {
+            return vec![
+                vec![span(PROMPT), span(3)],
+                vec![span(1), span(2)],
+                vec![Span { jumps: true, ..span(11) }, span(1)],
+                vec![span(3), span(1)],
+                vec![span(1)],
+            ];
         }
-        _ => (0..rows as u32).collect(),
-    }];
-    if program.logits.is_some() {
-        step.outputs = (0..rows as u32).collect();
-    }
-    for &input in &program.inputs {
-        let deviation = if program.buffer(input).space == Space::Outputs { 3.0 } else { 1.0 };
-        let number = |_| match probe.routing {
-            Some((routing, experts)) if routing == input => random.below(experts) as f32,
-            _ => random.centred(deviation),
-        };
-        step.inputs.push((0..rows * input.width).map(number).collect());
-    }
-    (0..step.outputs.len()).map(|row| pick(row, random)).collect()
-}
-
-/// Rows take turns at being greedy and at each filter.
-fn pick(row: usize, random: &mut Random) -> Pick {
-    let sampling = Sampling {
-        temperature: 0.8,
-        top_k: [0, 20][row / 2 % 2],
-        top_p: [1.0, 0.7][row % 2],
-        min_p: 0.01,
-        key: noise_key(1, row as u64),
+        Some(Op::CausalConvolution(_) | Op::GatedDelta(_)) => {
+            return vec![
+                vec![draft(37, 0, 2), draft(3, 0, 2)],
+                vec![draft(1, 1, 0), draft(9, 2, 8)],
+                vec![draft(12, 0, 3), draft(1, 8, 0)],
+                vec![span(1), span(1)],
+            ];
+        }
+        None => vec![3 * PICK_KINDS],
+        Some(Op::ExpertLinear(op)) => {
+            let few = op.experts <= op.chosen().max(FEW_MATRICES);
+            let each = if few { matmuls.expert_matmul.tokens + 3 } else { matmuls.rows_per_expert };
+            vec![1, 2, each * op.experts / op.chosen() + 2]
+        }
+        Some(Op::Linear(_) | Op::HeadLinear(_)) => {
+            // Each kernel serves up to its own count, and the last any more. Most tiles end short.
+            let matvecs = registry.tuning.matvec.iter().chain(&registry.tuning.half_matvec);
+            let matvecs = matvecs.flat_map(|matvec| [matvec.tokens, matvec.tokens.max(2) - 1]);
+            let mut tiles: Vec<_> = matmuls.matmul.iter().map(|matmul| matmul.tokens - 1).collect();
+            tiles.last_mut().into_iter().for_each(|last| *last += 4);
+            let counts = matvecs.chain(tiles).map(|count| count.min(probe.most_rows));
+            BTreeSet::from_iter(counts).into_iter().collect()
+        }
+        Some(_) => vec![12, 5],
     };
-    let mask = (0..VOCABULARY.div_ceil(32)).map(|_| random.bits() as u32);
-    Pick {
-        allowed: (row % 3 == 2).then(|| mask.collect()),
-        edits: vec![Edit { token: TokenId(7), penalty: 1.5, offset: row as f32 }],
-        sampling: (!row.is_multiple_of(5)).then_some(sampling),
-        return_logits: false,
+    counts.into_iter().map(|rows| vec![span(rows)]).collect()
+}
+
+struct Writer<'a> {
+    probe: &'a Probe,
+    real: Job<'a>,
+    random: Random,
+    contexts: [usize; 2],
+    recurrences: [Option<Recurrence>; 2],
+    /// The picks of the step before.
+    picked: usize,
+}
+
+impl Writer<'_> {
+    fn step(&mut self, spans: &[Span]) -> (ProgramId, Step, Vec<Pick>) {
+        let mut step = Step::default();
+        for (index, &span) in spans.iter().enumerate() {
+            let first = step.positions.len();
+            let rows = span.rows.min(self.probe.most_rows - first);
+            if rows > 0 {
+                let sequence = self.sequence(index, first, Span { rows, ..span });
+                step.positions
+                    .extend((sequence.context..sequence.length()).map(|t| self.position(t)));
+                step.sequences.push(sequence);
+            }
+        }
+        let picks = self.fill(&mut step);
+        (ProgramId::DECODER, step, picks)
+    }
+
+    /// The axes differ. For attention, angles are many turns.
+    fn position(&self, token: usize) -> [u32; 3] {
+        let end = if self.probe.network.caches.is_empty() { ENTRIES } else { usize::MAX };
+        [7 * token, token + 3, token / 3].map(|position| (position % end) as u32)
+    }
+
+    fn sequence(&mut self, index: usize, first: usize, span: Span) -> Sequence {
+        let depth = self.probe.depth;
+        let context = if span.jumps { depth } else { self.contexts[index] };
+        self.contexts[index] = context + span.rows;
+        let repeated = (0..PROMPT_PAGES).cycle().take(depth / PAGE_TOKENS);
+        let own = repeated.chain(PROMPT_PAGES..OWN_PAGES);
+        let pages = own.map(|page| PageId((2 * (OWN_PAGES - 1 - page) + index) as u32)).collect();
+
+        // The first sequence moves to another slot in each step, and the second stays in its own.
+        let before = self.recurrences[index];
+        let source = before.map(|before| before.destination);
+        let recurrence = Recurrence {
+            source,
+            destination: SlotId(if index == 1 { 3 } else { source.map_or(1, |s| (s.0 + 1) % 3) }),
+            replay: span.replay.min(before.map_or(0, |before| before.tentative)),
+            tentative: span.tentative.min(span.rows) * usize::from(self.real.limits.drafts),
+        };
+        self.recurrences[index] = Some(recurrence);
+        let middle = context + span.rows / 4..context + span.rows * 3 / 4;
+        Sequence {
+            rows: first..first + span.rows,
+            context,
+            pages: vec![pages; self.probe.network.pools.len()],
+            recurrence: Some(recurrence),
+            two_way: Vec::from_iter((!middle.is_empty()).then_some(middle)),
+        }
+    }
+
+    /// Gives a step its tokens, tables and inputs, and returns its picks.
+    fn fill(&mut self, step: &mut Step) -> Vec<Pick> {
+        let (program, rows) = (&self.probe.network.programs[0], step.positions.len());
+        let random = &mut self.random;
+        let token = |row: usize| match row % 2 == 0 && self.picked > 0 {
+            true => Token::Picked(random.below(self.picked) as u32),
+            false => Token::Known(TokenId(random.below(ENTRIES) as u32)),
+        };
+        step.tokens = (0..rows).map(token).collect();
+        let some = |index: usize, row: usize| if index % 5 == 3 { NO_ROW } else { row as u32 };
+        step.media_rows = (0..rows).map(|row| some(row, rows - 1 - row)).collect();
+        step.tables = vec![match program.nodes.first().map(|node| &node.op) {
+            Some(Op::GatherRows(op)) => {
+                (0..rows * op.taps).map(|index| some(index, random.below(rows))).collect()
+            }
+            _ => (0..rows).map(|row| some(row, row)).collect(),
+        }];
+        for (input, &draw) in program.inputs.iter().zip(&self.probe.draws) {
+            step.inputs.push(draw.rows([rows, input.width], &step.inputs, random));
+        }
+        let Some(logits) = program.logits else { return Vec::new() };
+        (step.outputs, self.picked) = ((0..rows as u32).collect(), rows);
+        let threads = self.real.registry.tuning.wide_threads;
+        let rows = step.inputs[0].chunks(logits.width).enumerate();
+        rows.map(|(kind, row)| inputs::pick(kind, row, threads, random)).collect()
     }
 }

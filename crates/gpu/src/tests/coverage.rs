@@ -3,10 +3,8 @@
 use crate::plan::{Job, Plan};
 use crate::registry::Registry;
 use crate::shader::Variant;
-use kiln_checkpoint::Checkpoint;
 use kiln_program::{KvFormat, Limits, ProgramId, Space};
 use std::collections::{BTreeSet, HashSet};
-use std::path::Path;
 
 /// The variants that some step of some case launches.
 fn launched_by_cases(registry: &Registry) -> HashSet<Variant> {
@@ -37,10 +35,7 @@ fn the_cases_launch_every_kernel_that_is_timed_on_nvidia() {
         ("dense-8b", compressed, 8),
         ("hybrid-35b-a3b", KvFormat::F16, 1),
     ] {
-        let file = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../shapes/{shape}.json"));
-        let options = kiln_models::Options { max_context: None, text_only: true };
-        let network =
-            kiln_models::build(&Checkpoint::random(&file).unwrap(), &options).unwrap().network;
+        let network = super::networks::shape(shape);
         let limits = Limits {
             step_rows: 2048,
             output_rows: sequences,

@@ -1,9 +1,8 @@
 //! Broken kernels, bad options and a lost device.
 
-use super::{open, open_with, options};
+use super::{edited, open, open_with, options};
 use crate::registry::Optional;
 use crate::sample::sample;
-use crate::shader::{SOURCES, Templates};
 use crate::{GpuDevice, GpuOptions, SelfTest, Shaders};
 use kiln_conformance::{Arithmetic, Case, Size};
 use kiln_program::op::Norm;
@@ -14,11 +13,8 @@ use kiln_program::{
 
 /// A device whose kernels have one piece of text replaced.
 fn broken(file: &str, right: &str, wrong: &str) -> Option<GpuDevice> {
-    let sources = SOURCES.iter().map(|&(name, source)| {
-        assert!(name != file || source.contains(right), "{file} no longer has `{right}`");
-        (name, if name == file { source.replace(right, wrong) } else { source.into() })
-    });
-    open_with(&GpuOptions { self_test: SelfTest::Run, ..options() }, Templates::new(sources))
+    let options = GpuOptions { self_test: SelfTest::Run, ..options() };
+    open_with(&options, edited(&[(file, right, wrong)]))
 }
 
 fn norm_and_linear() -> (Network, Limits) {

@@ -4,10 +4,12 @@ mod conformance;
 mod coverage;
 mod failures;
 mod metal;
+mod networks;
+mod planted;
 
 use crate::context::Context;
 use crate::parallel::lock;
-use crate::shader::Templates;
+use crate::shader::{SOURCES, Templates};
 use crate::{Adapters, GpuDevice, GpuOptions, SelfTest, Shaders};
 use kiln_program::Error;
 use std::io::Write;
@@ -43,6 +45,23 @@ fn open_with(options: &GpuOptions, templates: Templates) -> Option<GpuDevice> {
         }
         device => Some(device.unwrap()),
     }
+}
+
+/// The kernels with pieces of text replaced: the file, what it has, and what it gets instead.
+fn edited(edits: &[(&str, &str, &str)]) -> Templates {
+    let mut sources: Vec<_> = SOURCES.iter().map(|&(name, text)| (name, text.to_owned())).collect();
+    for &(file, right, wrong) in edits {
+        let (_, text) = sources.iter_mut().find(|(name, _)| *name == file).expect(file);
+        assert!(text.contains(right), "{file} no longer has `{right}`");
+        *text = text.replace(right, wrong);
+    }
+    Templates::new(sources)
+}
+
+/// The file names of the kernels that models use, without their extension.
+fn model_kernels() -> impl Iterator<Item = &'static str> {
+    let kernels = SOURCES.iter().filter_map(|(name, _)| name.strip_suffix(".wgsl"));
+    kernels.filter(|name| !name.contains('/') && !name.starts_with("peak"))
 }
 
 fn is_software(device: &GpuDevice) -> bool {

@@ -6,7 +6,7 @@ use crate::{
 };
 use kiln_checkpoint::{Checkpoint, Mode, Quantization};
 use kiln_media::audio::RATE;
-use kiln_models::fixtures::{recipes, safetensors};
+use kiln_models::fixtures::write_recorded;
 use kiln_program::Random;
 use serde_json::{Value, json};
 use std::io::Cursor;
@@ -27,12 +27,7 @@ fn fixture(name: &str) -> Value {
 
 fn write(fixture: &Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let files = fixture["files"].as_object().unwrap().iter();
-    let files = files.map(|(name, fields)| (name.as_str(), fields.to_string().into_bytes()));
-    let weights = ("model.safetensors", safetensors(&recipes(&fixture["tensors"])));
-    for (name, bytes) in files.chain([weights]) {
-        std::fs::write(folder.path().join(name), bytes).unwrap();
-    }
+    write_recorded(fixture, folder.path());
     folder
 }
 

@@ -1,12 +1,12 @@
 mod bad_input;
 mod families;
 mod quantize;
-mod run;
 mod shapes;
 
 use kiln_checkpoint::{Checkpoint, Result};
-use kiln_models::fixtures::Fixture;
+use kiln_models::fixtures::{Fixture, run};
 use kiln_models::{Model, Options};
+use kiln_program::reference::ReferenceDevice;
 use std::path::Path;
 use tempfile::TempDir;
 
@@ -27,7 +27,10 @@ fn load(fixture: &Fixture) -> Result<Model> {
 
 /// The largest difference from the recorded log-probabilities.
 fn error_of(fixture: &Fixture, model: &Model) -> f32 {
-    run::worst_gap(&run::score(&model.network, &fixture.tokens), &fixture.logprobs)
+    run::worst_gap(
+        &run::score(&ReferenceDevice, &model.network, &fixture.tokens),
+        &fixture.logprobs,
+    )
 }
 
 #[track_caller]

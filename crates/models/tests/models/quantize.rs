@@ -1,6 +1,7 @@
 use crate::{assert_mentions, folder_of, load_folder, run};
 use kiln_checkpoint::{Checkpoint, Error, Mode, Progress, Quantization, Result};
 use kiln_models::fixtures::Fixture;
+use kiln_program::reference::ReferenceDevice;
 use serde_json::{Map, Value, json};
 use std::cell::Cell;
 use std::fs;
@@ -34,7 +35,8 @@ fn every_family_survives_eight_bits() {
     for name in Fixture::names().iter().filter(|name| !name.ends_with("_mlx")) {
         let (fixture, out) = (Fixture::named(name), scratch.path().join(name));
         quantize(&fixture, &out, 8).unwrap();
-        let found = run::score(&load_folder(&out).unwrap().network, &fixture.tokens);
+        let found =
+            run::score(&ReferenceDevice, &load_folder(&out).unwrap().network, &fixture.tokens);
         let gaps =
             found.iter().zip(&fixture.logprobs).map(|(found, expected)| (found - expected).abs());
         let mean = gaps.sum::<f32>() / found.len() as f32;

@@ -1,10 +1,11 @@
 //! Bare shapes with random weights, as benchmarks use them.
 
-use crate::run::Runner;
 use kiln_checkpoint::Checkpoint;
 use kiln_models::Options;
 use kiln_models::fixtures::Fixture;
+use kiln_models::fixtures::run::Runner;
 use kiln_program::op::Op;
+use kiln_program::reference::ReferenceDevice;
 use kiln_program::{Network, ProgramId};
 use serde_json::{Value, json};
 use std::collections::HashSet;
@@ -40,7 +41,8 @@ fn a_dense_layer_is_eight_ops() {
 #[test]
 fn every_family_runs_as_a_bare_shape() {
     for name in Fixture::names() {
-        let logits = Runner::new(&network_of(&Fixture::named(&name).config), 4).feed(&[5, 6, 7, 8]);
+        let logits = Runner::new(&ReferenceDevice, &network_of(&Fixture::named(&name).config), 4)
+            .feed(&[5, 6, 7, 8]);
         let largest = logits[3].iter().map(|logit| logit.abs()).max_by(f32::total_cmp).unwrap();
         assert!((1.0..30.0).contains(&largest), "{name}: {largest}");
     }
@@ -63,7 +65,7 @@ fn one_greedy_stream_spreads_over_the_experts() {
     decoder.kept = routes.filter_map(|node| node.output).collect();
     let mut used: Vec<_> = decoder.kept.iter().map(|&route| (route, HashSet::new())).collect();
 
-    let (mut runner, mut token) = (Runner::new(&network, 40), 0);
+    let (mut runner, mut token) = (Runner::new(&ReferenceDevice, &network, 40), 0);
     for _ in 0..40 {
         let logits = runner.feed(&[token]).remove(0);
         token = (0..).zip(logits).max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0;

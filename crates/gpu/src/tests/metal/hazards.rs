@@ -1,12 +1,11 @@
-//! Every kernel as built for Metal translates, and avoids what would only fail on a Mac.
+//! Every kernel as built for Metal avoids what compiles, and would only fail on a Mac.
 
+use super::variants::{Built, built};
 use crate::metal::parse;
-use crate::plan::{Job, Plan};
-use crate::registry::{Optional, Registry, Tuning};
-use crate::shader::{SOURCES, Templates, Variant};
+use crate::registry::Registry;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use naga::{AddressSpace, CooperativeSize, Expression, Handle, Literal, MathFunction, TypeInner};
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 /// Metal has 31 buffer slots, of which wgpu keeps two.
 const MOST_BINDINGS: usize = 29;
@@ -94,39 +93,11 @@ fn statements(block: &naga::Block) -> Vec<&naga::Statement> {
     all
 }
 
-/// The variants that the op cases need on Metal, with and without the optional kernels.
-fn metal_variants() -> HashSet<Variant> {
-    let plain = Optional::ALL.into_iter().filter(|&optional| optional != Optional::Matmul);
-    let tuning = Tuning { half_matvec: Tuning::software().half_matvec, ..Tuning::apple() };
-    let registries = [
-        Registry::metal(),
-        Registry { disabled: plain.collect(), ..Registry::metal() },
-        Registry { tuning, ..Registry::metal() },
-    ];
-    let mut variants = HashSet::new();
-    for case in kiln_conformance::cases() {
-        let trial = case.trial().unwrap();
-        for registry in &registries {
-            let plan = Plan::new(Job::new(&trial.network, &trial.limits, registry)).unwrap();
-            // What a variant relies on changes nothing in its source.
-            let sources = plan.variants.into_iter();
-            variants.extend(sources.map(|v| Variant { relies_on: BTreeSet::new(), ..v }));
-        }
-    }
-    variants
-}
-
 #[test]
-fn every_variant_translates_and_has_no_hazard() {
-    let (templates, variants) = (Templates::default(), metal_variants());
-    for variant in &variants {
-        let wgsl = templates.render(variant).unwrap_or_else(|error| panic!("{error}"));
-        let found = hazards(&wgsl);
+fn no_variant_has_a_hazard() {
+    for Built { variant, wgsl, .. } in built() {
+        let found = hazards(wgsl);
         assert!(found.is_empty(), "{} ({}): {found:?}", variant.kernel, variant.summary());
-    }
-    let kernels = SOURCES.iter().filter_map(|(name, _)| name.strip_suffix(".wgsl"));
-    for kernel in kernels.filter(|name| !name.contains('/') && !name.starts_with("peak")) {
-        assert!(variants.iter().any(|variant| variant.kernel == kernel), "no case needs {kernel}");
     }
 }
 
@@ -157,16 +128,4 @@ fn the_check_rejects_each_hazard() {
         let found = hazards(&kernel(declarations, &body));
         assert!(found.iter().any(|found| found.contains(hazard)), "{body}: {found:?}");
     }
-}
-
-#[test]
-fn the_source_is_written_for_each_variant() {
-    let folder = tempfile::tempdir().unwrap();
-    let count = crate::write_metal_source(folder.path(), None).unwrap();
-    let files = std::fs::read_dir(folder.path()).unwrap();
-    let sources: Vec<_> =
-        files.map(|f| std::fs::read_to_string(f.unwrap().path()).unwrap()).collect();
-    assert_eq!(sources.len(), count);
-    assert!(sources.iter().all(|source| source.contains("kernel void")));
-    assert!(sources.iter().any(|source| source.contains("simdgroup_multiply_accumulate")));
 }

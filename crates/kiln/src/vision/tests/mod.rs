@@ -6,7 +6,7 @@ mod refusals;
 use crate::{
     ChatOptions, Device, Event, Generation, LoadOptions, Message, Model, Part, Result, Role, Usage,
 };
-use kiln_models::fixtures::{recipes, safetensors};
+use kiln_models::fixtures::write_recorded;
 use serde_json::Value;
 use std::fs;
 use std::path::Path;
@@ -48,12 +48,8 @@ impl Fixture {
 
     fn write(&self) -> TempDir {
         let folder = tempfile::tempdir().unwrap();
-        let write = |name: &str, bytes| fs::write(folder.path().join(name), bytes).unwrap();
-        for (name, fields) in self.0["files"].as_object().unwrap() {
-            write(name, fields.to_string().into_bytes());
-        }
-        write("tokenizer.json", file("tokenizer.json"));
-        write("model.safetensors", safetensors(&recipes(&self.0["tensors"])));
+        write_recorded(&self.0, folder.path());
+        fs::write(folder.path().join("tokenizer.json"), file("tokenizer.json")).unwrap();
         folder
     }
 

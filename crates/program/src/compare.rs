@@ -1,4 +1,8 @@
-//! How far a result may be from the reference's, and why.
+//! How far a result may be from the reference's, and why. The op cases and the GPU's self-test
+//! judge alike.
+
+use crate::pick::Pick;
+use crate::{Backend, Network, ProgramId, Step, TokenId};
 
 /// Where a backend rounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +26,17 @@ pub enum Sensitivity {
     Network,
 }
 
-impl Arithmetic {
+#[derive(Clone, Copy, Debug)]
+pub struct Tolerance {
     /// The limit for a row's `‖found - expected‖ / ‖expected‖`.
-    pub(crate) fn tolerance(self, sensitivity: Sensitivity) -> f32 {
+    pub relative: f32,
+    /// A narrower row can be near zero by chance, and its errors do not average out, so the whole
+    /// value counts as one row.
+    pub narrowest_row: usize,
+}
+
+impl Arithmetic {
+    pub fn tolerance(self, sensitivity: Sensitivity) -> Tolerance {
         // Sums of thousands of f32 in another order, and approximate exponentials.
         const SINGLE: f32 = 1e-4;
         // Each f16 operand is off by about 2e-4. A gate multiplies two such products, and the
@@ -32,7 +44,7 @@ impl Arithmetic {
         const HALF: f32 = 2e-3;
         // A uniform block rounded to 254 steps is off by 4e-3, with the same margins.
         const INT8: f32 = 2e-2;
-        match (sensitivity, self) {
+        let relative = match (sensitivity, self) {
             (Sensitivity::Exact, _) | (Sensitivity::FloatWeights, Self::Int8) => SINGLE,
             (Sensitivity::FloatWeights | Sensitivity::QuantizedWeights, Self::Half) => HALF,
             (Sensitivity::QuantizedWeights, Self::Int8) => INT8,
@@ -42,26 +54,63 @@ impl Arithmetic {
             (Sensitivity::CompressedCache, _) => 1.5 * INT8,
             (Sensitivity::Network, Self::Half) => 4.0 * HALF,
             (Sensitivity::Network, Self::Int8) => 3.0 * INT8,
-        }
+        };
+        Tolerance { relative, narrowest_row: 16 }
     }
 }
 
-/// The worst row's error as a share of the tolerance, or the first row that is too far off.
-pub(crate) fn rows(
-    found: &[f32],
-    expected: &[f32],
-    width: usize,
-    tolerance: f32,
-) -> Result<f32, String> {
-    /// A narrower row can be near zero by chance, and its errors do not average out, so the whole
-    /// value counts as one row.
-    const NARROW: usize = 16;
+/// All that a step shows: its tokens, its returned logits and its kept values.
+#[derive(Default)]
+pub struct Observation {
+    tokens: Vec<TokenId>,
+    /// Numbers and their row width.
+    values: Vec<(Vec<f32>, usize)>,
+}
+
+impl Observation {
+    pub fn of(
+        backend: &mut dyn Backend,
+        network: &Network,
+        (program, step, picks): &(ProgramId, Step, Vec<Pick>),
+    ) -> crate::Result<Self> {
+        let mut seen = Self::default();
+        backend.forward(*program, step)?;
+        if *program == ProgramId::DECODER {
+            backend.pick(picks)?;
+            let picked = backend.wait()?;
+            seen.tokens = picked.tokens.to_vec();
+            seen.values.push((picked.logits.to_vec(), network.vocabulary().max(1)));
+        }
+        for &value in &network.program(*program).kept {
+            seen.values.push((backend.read(*program, value)?, value.width));
+        }
+        Ok(seen)
+    }
+
+    /// The worst error as a share of the tolerance, or the first thing that is too far off.
+    pub fn compare(&self, expected: &Self, tolerance: Tolerance) -> Result<f32, String> {
+        let mut tokens = self.tokens.iter().zip(&expected.tokens).enumerate();
+        if let Some((row, (found, expected))) = tokens.find(|(_, (a, b))| a != b) {
+            return Err(format!("row {row}: picked {}, not {}", found.0, expected.0));
+        }
+        if self.tokens.len() != expected.tokens.len() {
+            return Err(format!("{} tokens, not {}", self.tokens.len(), expected.tokens.len()));
+        }
+        let mut values = self.values.iter().zip(&expected.values).enumerate();
+        values.try_fold(0.0, |worst, (value, ((found, _), (expected, width)))| {
+            let width = if *width < tolerance.narrowest_row { expected.len() } else { *width };
+            let share = rows(found, expected, width.max(1), tolerance.relative);
+            share.map(|share| share.max(worst)).map_err(|what| format!("value {value}, {what}"))
+        })
+    }
+}
+
+fn rows(found: &[f32], expected: &[f32], width: usize, tolerance: f32) -> Result<f32, String> {
     /// How many times the tolerance a single number may be off, so that none hides in a wide row.
     const SINGLE_NUMBER: f64 = 8.0;
     if found.len() != expected.len() {
         return Err(format!("{} numbers, not {}", found.len(), expected.len()));
     }
-    let width = if width < NARROW { expected.len().max(1) } else { width };
     let mut worst: f64 = 0.0;
     for (row, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
         let scale = rms(expected.iter().copied()).max(1e-20);
