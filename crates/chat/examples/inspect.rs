@@ -12,6 +12,7 @@ use kiln_chat::{
     ChatOptions, ChatTemplate, Guide, Guides, Message, OutputFormat, Part, PromptEnd, ReplyEvent,
     ReplyParser, ReplyPlan, Role, Tokenizer, Tool, ToolCall, ToolChoice,
 };
+use kiln_checkpoint::{Templates, TokenizerSource};
 use serde_json::{Value, json};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -28,12 +29,12 @@ fn main() -> Outcome<()> {
 
 fn inspect(request: &Value) -> Outcome<Value> {
     let folder = Path::new(text(&request["folder"]));
-    let tokenizer = Tokenizer::from_folder(folder)?;
+    let tokenizer = Tokenizer::new(&TokenizerSource::read(folder)?)?;
     if let Some(text) = request["text"].as_str() {
         let (tokens, bare) = (tokenizer.encode(text)?, tokenizer.encode_bare(text)?);
         return Ok(json!({"tokens": tokens, "bare": bare, "text": tokenizer.decode(&tokens)}));
     }
-    let template = ChatTemplate::from_folder(folder, &tokenizer)?;
+    let template = ChatTemplate::new(&Templates::read(folder)?, &tokenizer)?;
     let messages: Vec<Message> = items(&request["messages"]).map(message).collect();
     let prompt = template.prompt(&messages, &options(request))?;
 

@@ -14,6 +14,9 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
+    /// The model's package cannot give its tokenizer or templates.
+    #[error("{0}")]
+    Package(String),
     /// The model has no chat template.
     #[error(
         "this model has no chat template, so it can only complete text; \
@@ -28,6 +31,12 @@ pub enum Error {
         /// Why not.
         reason: String,
     },
+}
+
+impl From<kiln_checkpoint::Error> for Error {
+    fn from(error: kiln_checkpoint::Error) -> Self {
+        Self::Package(error.to_string())
+    }
 }
 
 impl Error {

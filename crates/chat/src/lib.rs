@@ -6,7 +6,6 @@
 
 mod conversation;
 mod error;
-mod files;
 mod guide;
 mod options;
 mod reply;

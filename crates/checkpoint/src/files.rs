@@ -1,8 +1,9 @@
 //! Which files of a folder or a repository make up the model.
 
 use crate::error::AtPath;
-use crate::{Config, Error, Result};
-use std::collections::BTreeSet;
+use crate::tensors::{Tensor, WeightFile};
+use crate::{Config, Error, Result, npz, safetensors};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -40,6 +41,23 @@ pub(crate) fn weights_in(folder: &Path) -> Result<Vec<String>> {
     let index = Config::read_if_present(&folder.join(INDEX))?;
     let indexed = indexed_files(&index)?;
     choose_weights(&names_in(folder)?, indexed).map_err(|problem| Error::file(folder, problem))
+}
+
+/// The tensors of all the files, by name.
+pub(crate) fn open_all(folder: &Path, names: &[String]) -> Result<BTreeMap<String, Tensor>> {
+    let mut tensors = BTreeMap::new();
+    for name in names {
+        let file = WeightFile::open(&folder.join(name))?;
+        let read =
+            if name.ends_with(".npz") { npz::read_entries } else { safetensors::read_header };
+        for placed in read(&file.path, &file.file)? {
+            if let Some(twin) = tensors.insert(placed.name.clone(), Tensor::new(&file, placed)) {
+                let problem = format!("is in both {} and {name}", twin.file.path.display());
+                return Err(Error::tensor(&twin.name, problem));
+            }
+        }
+    }
+    Ok(tensors)
 }
 
 pub(crate) fn indexed_files(index: &Config) -> Result<BTreeSet<String>> {

@@ -82,7 +82,7 @@ fn parse_header(header: &str) -> Option<(Dtype, Vec<usize>)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Checkpoint;
+    use crate::Package;
 
     /// As `numpy.savez` lays an entry out, with the sizes in a zip64 field of 20 bytes.
     fn entry(name: &str, shape: &str, numbers: &[f32]) -> Vec<u8> {
@@ -110,10 +110,10 @@ mod tests {
         let open = |bytes: &[u8]| {
             std::fs::write(folder.path().join("config.json"), "{}").unwrap();
             std::fs::write(folder.path().join("weights.npz"), bytes).unwrap();
-            Checkpoint::open(folder.path())
+            Package::open(folder.path())
         };
-        let checkpoint = open(&archive).unwrap();
-        let weights = checkpoint.weights();
+        let package = open(&archive).unwrap();
+        let weights = package.weights();
         assert_eq!(weights.matrix("a", &[1, 2]).unwrap().read(0..1).unwrap().decode(), [1.0, 2.0]);
         assert_eq!(*weights.vector("a.bias", &[1]).unwrap(), [3.0]);
         assert!(open(&matrix).unwrap_err().to_string().contains("cut short"));

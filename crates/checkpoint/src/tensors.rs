@@ -1,18 +1,46 @@
 //! Reads weight files by position. Mapping them would count twice against resident memory.
 
 use crate::error::AtPath;
-use crate::{Error, Result, npz};
+use crate::{Error, Result};
 use kiln_program::FloatType;
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+#[derive(Debug)]
+pub(crate) struct WeightFile {
+    pub path: PathBuf,
+    pub file: File,
+}
+
+impl WeightFile {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let file = File::open(path).at(path)?;
+        #[cfg(target_os = "macos")]
+        bypass_file_cache(&file);
+        Ok(Arc::new(Self { path: path.into(), file }))
+    }
+
+    /// Fills `out` from that place in the file, which is within the tensor `name`.
+    pub fn read(&self, name: &str, place: u64, out: &mut [u8]) -> kiln_program::Result<()> {
+        self.file.read_exact_at(out, place).map_err(|cause| {
+            let name = format!("`{name}` from {}", self.path.display());
+            kiln_program::Error::Weight { name, cause: cause.to_string() }
+        })
+    }
+}
+
+/// Weights are read once, and macOS would otherwise keep a second copy of them in its file cache.
+#[cfg(target_os = "macos")]
+fn bypass_file_cache(file: &File) {
+    use std::os::fd::AsRawFd;
+    // SAFETY: the descriptor is open, and this command takes one integer.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_NOCACHE, 1) } == -1 {
+        tracing::debug!("reading through the file cache: {}", std::io::Error::last_os_error());
+    }
+}
 
 /// What a file's header says of one tensor.
 pub(crate) struct Placed {
@@ -27,18 +55,18 @@ pub(crate) struct Tensor {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    file: Arc<(PathBuf, File)>,
+    pub file: Arc<WeightFile>,
     start: u64,
 }
 
 impl Tensor {
+    pub fn new(file: &Arc<WeightFile>, Placed { name, dtype, shape, start }: Placed) -> Self {
+        Self { name, dtype, shape, file: file.clone(), start }
+    }
+
     /// Fills `out` from so many bytes into the tensor.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> kiln_program::Result<()> {
-        let (path, file) = &*self.file;
-        file.read_exact_at(out, self.start + offset as u64).map_err(|cause| {
-            let name = format!("`{}` from {}", self.name, path.display());
-            kiln_program::Error::Weight { name, cause: cause.to_string() }
-        })
+        self.file.read(&self.name, self.start + offset as u64, out)
     }
 
     pub fn float_type(&self) -> Result<FloatType> {
@@ -73,57 +101,9 @@ pub(crate) fn dtype_of(float: FloatType) -> Dtype {
     }
 }
 
-/// The tensors of all the files, by name.
-pub(crate) fn open_all(folder: &Path, names: &[String]) -> Result<BTreeMap<String, Tensor>> {
-    let mut tensors = BTreeMap::new();
-    for name in names {
-        let path = folder.join(name);
-        let file = File::open(&path).at(&path)?;
-        let read = if name.ends_with(".npz") { npz::read_entries } else { read_header };
-        let placed = read(&path, &file)?;
-        let file = Arc::new((path, file));
-        for Placed { name: tensor_name, dtype, shape, start } in placed {
-            let tensor = Tensor { name: tensor_name, dtype, shape, file: file.clone(), start };
-            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
-                let problem = format!("is in both {} and {name}", twin.file.0.display());
-                return Err(Error::tensor(&twin.name, problem));
-            }
-        }
-    }
-    Ok(tensors)
-}
-
 pub(crate) fn damaged(path: &Path, detail: String) -> Error {
     Error::file(
         path,
         format!("is cut short or corrupt ({detail}); copy it again, or run `kiln pull`"),
     )
-}
-
-/// The tensors of a safetensors file, which account for every byte after its header.
-fn read_header(path: &Path, file: &File) -> Result<Vec<Placed>> {
-    let damaged = |detail| damaged(path, detail);
-    let size = file.metadata().at(path)?.len();
-    let mut prefix = [0; 8];
-    file.read_exact_at(&mut prefix, 0).map_err(|_| damaged(format!("it has {size} bytes")))?;
-    if &prefix == b"version " {
-        return Err(Error::file(path, "is only a Git LFS pointer; run `git lfs pull`"));
-    }
-    let length = u64::from_le_bytes(prefix);
-    if length > MAX_HEADER_BYTES.min(size - 8) {
-        return Err(damaged(format!("its header claims {length} of its {size} bytes")));
-    }
-    let mut json = vec![0; length as usize];
-    file.read_exact_at(&mut json, 8).at(path)?;
-    let header: Metadata =
-        serde_json::from_slice(&json).map_err(|cause| damaged(format!("bad header: {cause}")))?;
-    let expected = (8 + length).saturating_add(header.data_len() as u64);
-    if size != expected {
-        return Err(damaged(format!("it has {size} bytes, and its header describes {expected}")));
-    }
-    let placed = header.tensors().into_iter().map(|(name, info)| {
-        let start = 8 + length + info.data_offsets.0 as u64;
-        Placed { name, dtype: info.dtype, shape: info.shape.clone(), start }
-    });
-    Ok(placed.collect())
 }

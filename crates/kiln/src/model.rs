@@ -5,7 +5,7 @@ use crate::speech::{self, Transcriber};
 use crate::vision::{self, Vision};
 use crate::{Error, GenerateOptions, LoadOptions, MemoryPlan, Progress, Result, Sampling, Stats};
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
-use kiln_checkpoint::{Checkpoint, Generation as Defaults};
+use kiln_checkpoint::{Generation as Defaults, Package};
 use kiln_engine::Engine;
 use kiln_models::vision::NoTower;
 use std::fmt;
@@ -81,18 +81,18 @@ impl Model {
     ) -> Result<Self> {
         options.check()?;
         let folder = load::fetch(name, progress)?;
-        let checkpoint = Checkpoint::open(&folder).map_err(Error::load)?;
-        let tokenizer = Tokenizer::from_folder(&speech::tokenizer_folder(&checkpoint, progress)?)
-            .map_err(Error::load)?;
-        let template = ChatTemplate::from_folder(&folder, &tokenizer);
-        let built = vision::build_for(template.as_ref().ok(), &checkpoint, options)?;
+        let package = Package::open(&folder).map_err(Error::load)?;
+        let tokenizer =
+            Tokenizer::new(&speech::tokenizer_source(&package, progress)?).map_err(Error::load)?;
+        let template = (package.templates().map_err(Into::into))
+            .and_then(|templates| ChatTemplate::new(&templates, &tokenizer));
+        let built = vision::build_for(template.as_ref().ok(), &package, options)?;
         let drafting = load::drafting(&built, &tokenizer, options, progress)?;
         let Runtime { engine, plan, device } =
             Runtime::start(&built, &drafting, options, workload, progress)?;
 
         let vocabulary = built.network.vocabulary();
-        let mut end_tokens: Vec<_> =
-            checkpoint.generation().end_tokens.iter().map(|t| t.0).collect();
+        let mut end_tokens: Vec<_> = package.generation().end_tokens.iter().map(|t| t.0).collect();
         end_tokens.extend(tokenizer.end_token());
         end_tokens.extend(template.iter().flat_map(ChatTemplate::end_tokens));
         end_tokens.retain(|&token| (token as usize) < vocabulary);
@@ -108,10 +108,10 @@ impl Model {
             takes_images: built.vision.is_ok(),
             transcribes: built.speech.is_some(),
         };
-        let sampling = default_sampling(checkpoint.generation())?;
+        let sampling = default_sampling(package.generation())?;
         let guides = Guides::new(&tokenizer, vocabulary, &end_tokens);
         let vision = Vision::new(&built, plan.ceiling);
-        let transcriber = Transcriber::new(&built, &checkpoint, &tokenizer, &plan)?;
+        let transcriber = Transcriber::new(&built, &package, &tokenizer, &plan)?;
         let loaded = Loaded {
             info,
             plan,

@@ -7,13 +7,15 @@ mod blocks;
 mod families;
 #[cfg(feature = "fixtures")]
 pub mod fixtures;
+mod mlx;
 mod source;
 pub mod speech;
 pub mod vision;
 
 use families::Family;
 use kiln_checkpoint::hub::Hub;
-use kiln_checkpoint::{Checkpoint, Progress, Quantization, Result, Weights};
+use kiln_checkpoint::mlx::Export;
+use kiln_checkpoint::{Config, Package, Progress, Quantization, Result, Weights};
 use kiln_program::{Network, NetworkBuilder};
 use source::Source;
 use std::ops::ControlFlow;
@@ -47,29 +49,37 @@ pub fn hub() -> Hub {
 }
 
 /// Checks every tensor's name and shape, but reads only the small ones.
-pub fn build(checkpoint: &Checkpoint, options: &Options) -> Result<Model> {
-    build_from(checkpoint, &checkpoint.weights(), options)
+pub fn build(package: &Package, options: &Options) -> Result<Model> {
+    Ok(build_from(package, &package.weights(), options)?.0)
 }
 
 /// Writes a quantized copy in MLX's layout to the new folder `out`. If `progress` breaks off, or
 /// anything fails, nothing is left.
 pub fn quantize(
-    checkpoint: &Checkpoint,
+    package: &Package,
     out: &Path,
     quantization: Quantization,
     progress: &dyn Fn(Progress) -> ControlFlow<()>,
 ) -> Result<()> {
-    let weights = checkpoint.weights();
-    build_from(checkpoint, &weights, &Options::default())?;
-    weights.write_quantized(out, quantization, progress)
+    let weights = package.weights();
+    let (_, decoder) = build_from(package, &weights, &Options::default())?;
+    let mut export = Export::new(package, &weights);
+    mlx::respell(&mut export, package.config(), decoder.as_ref())?;
+    let precision_of = |tensor: &str| mlx::precision(decoder.as_ref(), tensor);
+    export.write(out, quantization, &precision_of, progress)
 }
 
-fn build_from(checkpoint: &Checkpoint, weights: &Weights, options: &Options) -> Result<Model> {
-    let family = Family::of(checkpoint.config())?;
+/// Also returns [`source::Outline::decoder`].
+fn build_from(
+    package: &Package,
+    weights: &Weights,
+    options: &Options,
+) -> Result<(Model, Option<Config>)> {
+    let family = Family::of(package.config())?;
     let mut network = NetworkBuilder::default();
-    let mut source = Source::new(checkpoint, weights, options);
+    let mut source = Source::new(package, weights, options);
     let found = match family.tower {
-        Some(kind) => kind.find(&source, checkpoint.folder())?,
+        Some(kind) => kind.find(&source, package)?,
         None => Err(NoTower::Family),
     };
     if let Ok(tower) = &found {
@@ -81,11 +91,12 @@ fn build_from(checkpoint: &Checkpoint, weights: &Weights, options: &Options) -> 
         Err(cause) => Err(cause),
     };
     weights.expect_all_used()?;
-    Ok(Model {
+    let model = Model {
         network: network.finish(),
         context_length: outline.context_length,
         family: family.name,
         speech: outline.speech,
         vision,
-    })
+    };
+    Ok((model, outline.decoder))
 }

@@ -2,7 +2,7 @@
 
 use crate::Options;
 use crate::speech::Speech;
-use kiln_checkpoint::{Checkpoint, Config, Result, Weights};
+use kiln_checkpoint::{Config, Package, Result, Weights};
 use kiln_program::op::Visibility;
 
 /// A decoder's config and weights, wherever in the checkpoint they are.
@@ -39,13 +39,15 @@ pub struct Media {
 pub struct Outline {
     pub context_length: usize,
     pub speech: Option<Speech>,
+    /// The config of its language model, with the family's defaults. Whisper has none.
+    pub decoder: Option<Config>,
 }
 
 impl<'a> Source<'a> {
-    pub fn new(checkpoint: &Checkpoint, root: &Weights<'a>, options: &Options) -> Self {
+    pub fn new(package: &Package, root: &Weights<'a>, options: &Options) -> Self {
         Self {
-            config: checkpoint.config().clone(),
-            generation: checkpoint.generation_config().clone(),
+            config: package.config().clone(),
+            generation: package.generation_config().clone(),
             root: root.clone(),
             body: root.at("model"),
             head: root.at("lm_head"),

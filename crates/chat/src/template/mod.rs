@@ -7,14 +7,13 @@ mod dumps;
 mod escape;
 mod jinja;
 mod reshape;
-mod source;
 mod tool_text;
 mod values;
 mod variant;
 
-use std::path::Path;
 use std::sync::Arc;
 
+use kiln_checkpoint::{Document, Templates};
 use variant::Variant;
 
 use crate::{ChatOptions, Error, Message, ReplyPlan, Result, Tokenizer, ToolChoice};
@@ -44,14 +43,14 @@ pub struct Prompt {
 }
 
 impl ChatTemplate {
-    /// Reads `chat_template.jinja`, `chat_template.json` or `tokenizer_config.json`.
-    pub fn from_folder(folder: &Path, tokenizer: &Tokenizer) -> Result<Self> {
-        let load = |name| {
-            source::find(folder, name)?.map(|source| Variant::new(&source, tokenizer)).transpose()
+    /// Compiles a package's templates, and finds out what they can do.
+    pub fn new(templates: &Templates, tokenizer: &Tokenizer) -> Result<Self> {
+        let compile = |source: &Option<Document>| {
+            source.as_ref().map(|source| Variant::new(source, tokenizer)).transpose()
         };
         Ok(Self {
-            default: load("default")?.ok_or(Error::NoTemplate)?,
-            tool_use: load("tool_use")?,
+            default: compile(&templates.default)?.ok_or(Error::NoTemplate)?,
+            tool_use: compile(&templates.tool_use)?,
         })
     }
 

@@ -5,7 +5,6 @@ use serde_json::Value;
 use super::abilities::Abilities;
 use super::escape::Escaper;
 use super::jinja::{Inputs, Jinja};
-use super::source::Source;
 use super::{Prompt, checks, reshape, values};
 use crate::reply::{Plan, Start};
 use crate::syntax::CallSyntax;
@@ -13,6 +12,7 @@ use crate::tokenizer::GUARD;
 use crate::{
     ChatOptions, Error, Message, Part, PromptEnd, ReplyPlan, Result, Role, Tokenizer, Tool,
 };
+use kiln_checkpoint::Document;
 
 /// Marks where a continued message ends. Some templates know it from transformers and act on it.
 const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -36,7 +36,7 @@ struct Rendering {
 }
 
 impl Variant {
-    pub fn new(source: &Source, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn new(source: &Document, tokenizer: &Tokenizer) -> Result<Self> {
         let jinja = Jinja::compile(&source.text, tokenizer)
             .map_err(|error| Error::file(&source.path, error))?;
         let abilities = Abilities::probe(&jinja, &source.text, tokenizer);

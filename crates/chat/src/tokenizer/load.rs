@@ -1,17 +1,16 @@
-//! Builds a tokenizer from the files that transformers reads.
+//! Builds a tokenizer as transformers does.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
 
+use kiln_checkpoint::{Document, TokenizerSource, Vocabulary};
 use serde_json::{Map, Value};
-use tokenizers::models::bpe::BPE;
+use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, Encoding, SplitDelimiterBehavior, Token, Tokenizer as Pipeline};
 
-use crate::files::{read_object, read_text};
 use crate::{Error, Result};
 
 /// How Qwen's tokenizers cut text into words; `vocab.json` and `merges.txt` do not say.
@@ -27,26 +26,25 @@ pub(super) struct Loaded {
     pub last_tokens: Vec<u32>,
 }
 
-pub(super) fn load(folder: &Path) -> Result<Loaded> {
-    let config_path = folder.join("tokenizer_config.json");
-    let config = read_object(&config_path)?;
-    let mut named_tokens = find_named_tokens(&config);
-    if !config.contains_key("added_tokens_decoder") {
-        let older = read_object(&folder.join("special_tokens_map.json"))?;
-        named_tokens.extend(find_named_tokens(&older));
-    }
+pub(super) fn load(source: &TokenizerSource) -> Result<Loaded> {
+    let (config, path) = (&source.config, source.path());
+    let mut named_tokens = find_named_tokens(config);
+    named_tokens.extend(find_named_tokens(&source.special_tokens));
 
-    let path = folder.join("tokenizer.json");
-    let (mut pipeline, adds_start) = match read_text(&path)? {
+    let damaged = |error| Error::file(path, error);
+    let (mut pipeline, adds_start) = match &source.vocabulary {
         // As in transformers, this file alone decides on BOS where it exists.
-        Some(text) => (text.parse().map_err(|error| Error::file(&path, error))?, false),
-        None => (from_merges(folder, &config)?, config.get("add_bos_token") == Some(&true.into())),
+        Vocabulary::Pipeline(file) => (file.text.parse().map_err(damaged)?, false),
+        Vocabulary::Merges { entries, merges } => (
+            from_merges(entries, merges, config)?,
+            config.get("add_bos_token") == Some(&true.into()),
+        ),
     };
     pipeline.with_padding(None);
-    pipeline.with_truncation(None).map_err(|error| Error::file(&path, error))?;
-    let missing = missing_tokens(folder, &config, &named_tokens, &pipeline)?;
+    pipeline.with_truncation(None).map_err(damaged)?;
+    let missing = missing_tokens(source, &named_tokens, &pipeline);
     if !missing.is_empty() {
-        pipeline.add_tokens(missing).map_err(|error| Error::file(&config_path, error))?;
+        pipeline.add_tokens(missing).map_err(damaged)?;
     }
 
     let start = named_tokens.get("bos_token").filter(|_| adds_start);
@@ -54,23 +52,26 @@ pub(super) fn load(folder: &Path) -> Result<Loaded> {
     // The post-processor shows what it adds when it is given a text of one stand-in token.
     let stand_in = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
     let framed = pipeline.post_process(stand_in, None, true);
-    let framed = framed.map_err(|error| Error::file(&path, error))?;
+    let framed = framed.map_err(damaged)?;
     let mut sides = framed.get_ids().split(|&id| id == u32::MAX);
     first_tokens.extend(sides.next().unwrap_or_default());
     let last_tokens = sides.next().unwrap_or_default().to_vec();
     Ok(Loaded { pipeline, named_tokens, first_tokens, last_tokens })
 }
 
-fn from_merges(folder: &Path, config: &Map<String, Value>) -> Result<Pipeline> {
-    let (vocab, merges) = (folder.join("vocab.json"), folder.join("merges.txt"));
-    if !vocab.exists() || !merges.exists() {
-        return Err(Error::file(
-            folder.join("tokenizer.json"),
-            "it is missing, and so is vocab.json with merges.txt; copy it from the original model",
-        ));
-    }
-    let damaged = |error| Error::file(&vocab, error);
-    let model = BPE::from_file(&vocab.to_string_lossy(), &merges.to_string_lossy());
+fn from_merges(
+    entries: &Document,
+    merges: &Document,
+    config: &Map<String, Value>,
+) -> Result<Pipeline> {
+    let vocabulary: Vocab =
+        serde_json::from_str(&entries.text).map_err(|error| Error::file(&entries.path, error))?;
+    let pairs = merges.text.lines().filter(|line| !line.starts_with("#version")).map(|line| {
+        let pair = line.split_once(' ').map(|(left, right)| (left.into(), right.into()));
+        pair.ok_or_else(|| Error::file(&merges.path, format!("{line:?} is not a pair")))
+    });
+    let damaged = |error| Error::file(&entries.path, error);
+    let model = BPE::builder().vocab_and_merges(vocabulary, pairs.collect::<Result<_>>()?);
     let mut pipeline = Pipeline::new(model.build().map_err(damaged)?);
     let prefix_space = config.get("add_prefix_space") == Some(&true.into());
     let bytes = ByteLevel::default().add_prefix_space(prefix_space);
@@ -103,19 +104,19 @@ fn find_named_tokens(config: &Map<String, Value>) -> BTreeMap<String, String> {
 
 /// The added tokens that only the files beside the vocabulary know, in the order of their ids.
 fn missing_tokens(
-    folder: &Path,
-    config: &Map<String, Value>,
+    source: &TokenizerSource,
     named_tokens: &BTreeMap<String, String>,
     pipeline: &Pipeline,
-) -> Result<Vec<AddedToken>> {
+) -> Vec<AddedToken> {
+    let config = &source.config;
     let lists = ["additional_special_tokens", "extra_special_tokens"];
     let listed = lists.iter().filter_map(|name| config.get(*name)?.as_array()).flatten();
     let special: Vec<&str> =
         named_tokens.values().map(String::as_str).chain(listed.filter_map(token_text)).collect();
 
     let mut by_id = BTreeMap::new();
-    for (text, id) in read_object(&folder.join("added_tokens.json"))? {
-        by_id.insert(id.as_u64(), AddedToken::from(&text, special.contains(&text.as_str())));
+    for (text, id) in &source.added_tokens {
+        by_id.insert(id.as_u64(), AddedToken::from(text, special.contains(&text.as_str())));
     }
     let described = config.get("added_tokens_decoder").and_then(Value::as_object);
     for (id, token) in described.into_iter().flatten() {
@@ -130,5 +131,5 @@ fn missing_tokens(
     let mut known: HashSet<String> =
         pipeline.get_added_vocabulary().get_vocab().keys().cloned().collect();
     let tokens = by_id.into_values().chain(in_vocabulary.map(|text| AddedToken::from(text, true)));
-    Ok(tokens.filter(|token| known.insert(token.content.clone())).collect())
+    tokens.filter(|token| known.insert(token.content.clone())).collect()
 }

@@ -7,11 +7,11 @@ mod spelling;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 
 pub use detokenizer::Detokenizer;
 use encoder::{Encoded, Encoder};
+use kiln_checkpoint::TokenizerSource;
 use load::Loaded;
 use spelling::Spelling;
 
@@ -49,10 +49,10 @@ pub(crate) struct Marker {
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json`, or else `vocab.json` and `merges.txt`, with the files beside them.
-    pub fn from_folder(folder: &Path) -> Result<Self> {
-        let loaded = load::load(folder)?;
-        let refuse = |reason| Error::file(folder.join("tokenizer.json"), reason);
+    /// Builds the tokenizer that a package describes.
+    pub fn new(source: &TokenizerSource) -> Result<Self> {
+        let loaded = load::load(source)?;
+        let refuse = |reason| Error::file(source.path(), reason);
         let decoder = serde_json::to_value(loaded.pipeline.get_decoder()).unwrap_or_default();
         let spelling = Spelling::of(&decoder).map_err(refuse)?;
 

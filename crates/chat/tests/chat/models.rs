@@ -4,7 +4,9 @@ use kiln_chat::{
     ChatOptions, ChatTemplate, Message, Prompt, ReplyEnd, ReplyEvent, ReplyParser, ReplyPlan,
     Tokenizer, Tool,
 };
+use kiln_checkpoint::{Templates, TokenizerSource};
 use serde_json::{Map, Value, json};
+use std::path::Path;
 use tempfile::TempDir;
 
 const SPECIAL: &str = "<s> </s> <|turn|> <|over|> <|picture|> <|python_tag|> [TOOL_CALLS] [ARGS] \
@@ -22,6 +24,14 @@ pub fn folder(files: &[(&str, String)]) -> TempDir {
         std::fs::write(folder.path().join(name), text).unwrap();
     }
     folder
+}
+
+pub fn tokenizer_in(folder: &Path) -> kiln_chat::Result<Tokenizer> {
+    Tokenizer::new(&TokenizerSource::read(folder)?)
+}
+
+pub fn template_in(folder: &Path, tokenizer: &Tokenizer) -> kiln_chat::Result<ChatTemplate> {
+    ChatTemplate::new(&Templates::read(folder)?, tokenizer)
 }
 
 /// GPT-2's vocabulary of bytes, in which byte `n` has id `n`, and then the merged tokens.
@@ -72,8 +82,8 @@ impl Model {
         let config = json!({"bos_token": "<s>", "eos_token": "</s>", "chat_template": template});
         let files = [("tokenizer.json", tokenizer), ("tokenizer_config.json", config.to_string())];
         let folder = folder(&files);
-        let tokenizer = Tokenizer::from_folder(folder.path()).unwrap();
-        Self { template: ChatTemplate::from_folder(folder.path(), &tokenizer).unwrap(), tokenizer }
+        let tokenizer = tokenizer_in(folder.path()).unwrap();
+        Self { template: template_in(folder.path(), &tokenizer).unwrap(), tokenizer }
     }
 
     pub fn prompt(&self, messages: &[Message], options: &ChatOptions) -> Prompt {

@@ -1,9 +1,6 @@
 //! From messages to prompts.
 
-use kiln_chat::{
-    ChatOptions, ChatTemplate, Error, Message, Part, PromptEnd, Role, Tokenizer, Tool, ToolCall,
-    ToolChoice,
-};
+use kiln_chat::{ChatOptions, Error, Message, Part, PromptEnd, Role, Tool, ToolCall, ToolChoice};
 use serde_json::json;
 
 use crate::models::{
@@ -62,14 +59,17 @@ fn templates_are_found_in_each_of_their_places() {
     ];
     for (name, contents, with_tools_text) in cases {
         let folder = folder(&[("tokenizer.json", byte_tokenizer(false)), (name, contents)]);
-        let tokenizer = Tokenizer::from_folder(folder.path()).unwrap();
-        let template = ChatTemplate::from_folder(folder.path(), &tokenizer).unwrap();
+        let tokenizer = crate::models::tokenizer_in(folder.path()).unwrap();
+        let template = crate::models::template_in(folder.path(), &tokenizer).unwrap();
         let text = |options| template.prompt(&[Message::user("")], &options).unwrap().text;
         assert_eq!([text(ChatOptions::default()), text(with_tools())], ["A", with_tools_text]);
     }
     let folder = folder(&[("tokenizer.json", byte_tokenizer(false))]);
-    let tokenizer = Tokenizer::from_folder(folder.path()).unwrap();
-    assert!(matches!(ChatTemplate::from_folder(folder.path(), &tokenizer), Err(Error::NoTemplate)));
+    let tokenizer = crate::models::tokenizer_in(folder.path()).unwrap();
+    assert!(matches!(
+        crate::models::template_in(folder.path(), &tokenizer),
+        Err(Error::NoTemplate)
+    ));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Loading, encoding and incremental decoding.
 
-use kiln_chat::{ChatTemplate, Detokenizer, Message, Tokenizer};
+use kiln_chat::{Detokenizer, Message, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::models::{added_token, byte_tokenizer, byte_vocabulary, bytes, folder, numbered};
@@ -11,7 +11,7 @@ const A: u32 = 260;
 const SPACE_A: u32 = 261;
 
 fn load(files: &[(&str, String)]) -> Tokenizer {
-    Tokenizer::from_folder(folder(files).path()).unwrap()
+    crate::models::tokenizer_in(folder(files).path()).unwrap()
 }
 
 /// In the style of Llama 2: a space before the text, bytes as a fallback, and BOS.
@@ -120,8 +120,8 @@ fn a_byte_order_mark_is_no_part_of_a_file() {
         ("tokenizer_config.json", marked("{}")),
         ("chat_template.jinja", marked("{{ messages[0].content }}")),
     ]);
-    let tokenizer = Tokenizer::from_folder(folder.path()).unwrap();
-    let template = ChatTemplate::from_folder(folder.path(), &tokenizer).unwrap();
+    let tokenizer = crate::models::tokenizer_in(folder.path()).unwrap();
+    let template = crate::models::template_in(folder.path(), &tokenizer).unwrap();
     let prompt = template.prompt(&[Message::user("Hi")], &Default::default()).unwrap();
     assert_eq!(prompt.tokens, bytes("Hi"));
 }
@@ -131,13 +131,14 @@ fn a_missing_damaged_or_unknown_tokenizer_is_named() {
     let mut word_piece = sentencepiece_json();
     word_piece["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
     let cases = [
-        ("other", String::new(), "tokenizer.json: it is missing"),
+        ("other", String::new(), "tokenizer.json is missing"),
         ("tokenizer.json", "{\"model\": ".into(), "tokenizer.json: EOF"),
-        ("tokenizer_config.json", "[".into(), "tokenizer_config.json: "),
+        ("tokenizer_config.json", "[".into(), "tokenizer_config.json is not"),
         ("tokenizer.json", word_piece.to_string(), "WordPiece"),
     ];
     for (name, text, expected) in cases {
-        let error = Tokenizer::from_folder(folder(&[(name, text)]).path()).unwrap_err().to_string();
+        let error =
+            crate::models::tokenizer_in(folder(&[(name, text)]).path()).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }

@@ -5,7 +5,7 @@ use super::client::{Client, Listing, RemoteFile};
 use super::name::ModelName;
 use super::{Hub, download};
 use crate::error::AtPath;
-use crate::{Config, Progress, Result, files, tensors};
+use crate::{Config, Progress, Result, files};
 use std::path::{Path, PathBuf};
 use std::slice;
 
@@ -57,7 +57,7 @@ impl<'a> Update<'a> {
             files::COMPANIONS.into_iter().chain(parts).filter(|file| self.is_missing(file));
         // A weight file that was damaged on disk is fetched again.
         let is_unreadable =
-            |file: &&String| tensors::open_all(&self.snapshot, slice::from_ref(file)).is_err();
+            |file: &&String| files::open_all(&self.snapshot, slice::from_ref(file)).is_err();
         let missing = companions.chain(weights.iter().filter(is_unreadable).map(String::as_str));
         let remotes =
             missing.map(|file| client.describe(commit, file)).collect::<Result<Vec<_>>>()?;

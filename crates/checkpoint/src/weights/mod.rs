@@ -1,70 +1,66 @@
 //! The loader that a family reads its weights through.
 //!
-//! It notes each tensor that was used, so that a load can stop at one that was not. It also notes
-//! each weight under its name in MLX's layout, so that loading a family is all it takes to know how
-//! to write it. Where the layouts differ, a family reads through [`Weights::foreign`], converts,
-//! and exports the result itself.
+//! Tensors have one canonical layout, which is MLX's. Where a package has another, a block reads it
+//! through [`Weights::as_stored`] and defines the canonical tensor from that. The loader notes each
+//! stored tensor that was used, so that a load can stop at one that was not, and each canonical one.
 
 mod stored;
 
 pub(crate) use stored::plane_layout;
 
+use crate::quantization::Declared;
 use crate::tensors::Tensor;
-use crate::{Checkpoint, Config, Error, Result, random};
+use crate::{Error, Result, random};
 use kiln_program::{FloatType, Format, Matrix, Vector};
-use serde_json::Value;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-/// How a matrix is quantized.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Precision {
-    /// As the user asks.
-    Usual,
-    /// To 8 bits, as MLX does with routers.
-    Fine,
-    /// Not at all, because MLX has no quantized form of that module.
-    Float,
+/// The tensors of a package.
+#[derive(Debug)]
+pub(crate) struct Store {
+    pub declared: Declared,
+    /// `None` for a bare shape.
+    pub tensors: Option<BTreeMap<String, Tensor>>,
 }
 
-/// A weight as MLX's layout has it.
+/// A canonical tensor that a family has read.
 #[derive(Clone, Debug)]
-pub(crate) struct Export {
+pub(crate) struct Loaded {
     pub shape: Vec<usize>,
     pub content: Content,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
-    Matrix(Matrix, Precision),
+    /// A module's `weight`, which may be quantized.
+    Matrix(Matrix),
+    Floats(Matrix),
     /// With the type that it was stored in, if it was stored under that name.
     Vector(Vector, Option<FloatType>),
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Ledger {
+struct Record {
     used: HashSet<String>,
-    pub exports: BTreeMap<String, Export>,
-    /// Changes to config.json, each with the keys that lead to it.
-    pub settings: Vec<(Vec<String>, Value)>,
+    loaded: BTreeMap<String, Loaded>,
 }
 
 /// The tensors under one prefix. Names are relative to it, and the empty name is the prefix itself.
 #[derive(Clone, Debug)]
 pub struct Weights<'a> {
-    pub(crate) checkpoint: &'a Checkpoint,
-    pub(crate) ledger: Rc<RefCell<Ledger>>,
+    store: &'a Store,
+    record: Rc<RefCell<Record>>,
     stored_prefix: String,
-    /// `None` where MLX has no such tensors.
-    mlx_prefix: Option<String>,
+    /// `None` where the canonical layout has no such tensors.
+    canonical_prefix: Option<String>,
 }
 
 impl<'a> Weights<'a> {
-    pub(crate) fn new(checkpoint: &'a Checkpoint) -> Self {
-        let (ledger, stored_prefix) = Default::default();
-        Self { checkpoint, ledger, stored_prefix, mlx_prefix: Some(String::new()) }
+    pub(crate) fn new(store: &'a Store) -> Self {
+        let (record, stored_prefix) = Default::default();
+        Self { store, record, stored_prefix, canonical_prefix: Some(String::new()) }
     }
 
     #[must_use]
@@ -72,27 +68,27 @@ impl<'a> Weights<'a> {
         self.at_any(&name.to_string(), &[])
     }
 
-    /// What MLX calls `mlx_name`, which the checkpoint may have under one of the `others`.
+    /// What is canonically called `canonical`, which the package may have under one of the `others`.
     #[must_use]
-    pub fn at_any(&self, mlx_name: &str, others: &[&str]) -> Self {
-        let mut names = std::iter::once(mlx_name).chain(others.iter().copied());
-        self.renamed(mlx_name, names.find(|name| self.has(name)).unwrap_or(mlx_name))
+    pub fn at_any(&self, canonical: &str, others: &[&str]) -> Self {
+        let mut names = std::iter::once(canonical).chain(others.iter().copied());
+        self.renamed(canonical, names.find(|name| self.has(name)).unwrap_or(canonical))
     }
 
-    /// What MLX calls `mlx_name`, and this checkpoint `stored`.
+    /// What is canonically called `canonical`, and in this package `stored`.
     #[must_use]
-    pub fn renamed(&self, mlx_name: &str, stored: &str) -> Self {
+    pub fn renamed(&self, canonical: &str, stored: &str) -> Self {
         Self {
             stored_prefix: self.stored_name(stored),
-            mlx_prefix: self.mlx_name(mlx_name),
+            canonical_prefix: self.canonical_name(canonical),
             ..self.clone()
         }
     }
 
-    /// The same tensors, read without being noted as part of MLX's layout.
+    /// The same tensors, as what canonical ones are made from.
     #[must_use]
-    pub fn foreign(&self) -> Self {
-        Self { mlx_prefix: None, ..self.clone() }
+    pub fn as_stored(&self) -> Self {
+        Self { canonical_prefix: None, ..self.clone() }
     }
 
     /// Whether there is a tensor of that name, or under it. A bare shape has none.
@@ -106,41 +102,33 @@ impl<'a> Weights<'a> {
 
     /// Whether the weights are drawn at random, so that any tensor can be had.
     pub fn is_random(&self) -> bool {
-        self.checkpoint.tensors.is_none()
+        self.store.tensors.is_none()
     }
 
     /// Accepts the tensors of that name, or under it, as extras that the model has no use for.
     pub fn ignore(&self, name: &str) {
-        self.ledger.borrow_mut().used.extend(self.under(name).map(|tensor| tensor.name.clone()));
+        self.record.borrow_mut().used.extend(self.under(name).map(|tensor| tensor.name.clone()));
     }
 
     /// The `weight` of a module, with its `scales` and `biases` if it is quantized. All but the
     /// last axis of `shape` become rows.
     pub fn matrix(&self, module: &str, shape: &[usize]) -> Result<Matrix> {
-        self.matrix_with(Precision::Usual, module, shape)
-    }
-
-    pub fn matrix_with(
-        &self,
-        precision: Precision,
-        module: &str,
-        shape: &[usize],
-    ) -> Result<Matrix> {
         let module = self.at(module);
-        let paths = [&module.stored_prefix].into_iter().chain(&module.mlx_prefix);
-        let declared = self.checkpoint.declared.of_module(paths.map(String::as_str));
+        let paths = [&module.stored_prefix].into_iter().chain(&module.canonical_prefix);
+        let declared = self.store.declared.of_module(paths.map(String::as_str));
         let matrix = if self.is_random() {
             let columns = shape[shape.len() - 1];
-            let declared = declared.filter(|q| precision != Precision::Float && q.fits(columns));
+            let declared = declared.filter(|q| q.fits(columns));
             let format =
                 declared.map_or(Format::Float(FloatType::Bf16), |q| q.format(FloatType::Bf16));
             random::matrix(&module.stored_name("weight"), shape, format)?
         } else if module.has("scales") {
-            stored::quantized(&module, shape, declared)?
+            let (codes, scales) = (module.take("weight")?, module.take("scales")?);
+            stored::quantized(codes, scales, || module.take("biases"), shape, declared)?
         } else {
             stored::floats(module.take("weight")?, shape)?
         };
-        module.export_matrix(precision, "weight", shape, &matrix);
+        module.define_matrix("", shape, &matrix);
         Ok(matrix)
     }
 
@@ -151,7 +139,7 @@ impl<'a> Weights<'a> {
         } else {
             stored::floats(self.take(name)?, shape)?
         };
-        self.export_matrix(Precision::Float, name, shape, &matrix);
+        self.define_floats(name, shape, &matrix);
         Ok(matrix)
     }
 
@@ -168,8 +156,15 @@ impl<'a> Weights<'a> {
         } else {
             stored::vector(self.take(name)?, shape)?
         };
-        self.export_vector(name, shape, &vector);
+        self.define_vector(name, shape, &vector);
         Ok(vector)
+    }
+
+    /// One end of a range, which may be infinite.
+    pub fn bound(&self, name: &str) -> Result<f32> {
+        let vector = stored::bounds(self.take(name)?, &[])?;
+        self.define_vector(name, &[], &vector);
+        Ok(vector[0])
     }
 
     /// A small tensor of indices, of any shape.
@@ -177,43 +172,30 @@ impl<'a> Weights<'a> {
         stored::integers(self.take(name)?)
     }
 
-    /// Says what MLX's layout has under a tensor's name. To be quantized, that ends in `weight`.
-    pub fn export_matrix(
-        &self,
-        precision: Precision,
-        name: &str,
-        shape: &[usize],
-        matrix: &Matrix,
-    ) {
-        self.export(name, shape, Content::Matrix(matrix.clone(), precision));
+    /// Gives the canonical `weight` of a module that is stored in another layout.
+    pub fn define_matrix(&self, module: &str, shape: &[usize], matrix: &Matrix) {
+        self.at(module).define("weight", shape, Content::Matrix(matrix.clone()));
     }
 
-    pub fn export_vector(&self, name: &str, shape: &[usize], vector: &Vector) {
+    /// As [`Weights::define_matrix`], for what [`Weights::float_matrix`] would read.
+    pub fn define_floats(&self, name: &str, shape: &[usize], matrix: &Matrix) {
+        self.define(name, shape, Content::Floats(matrix.clone()));
+    }
+
+    pub fn define_vector(&self, name: &str, shape: &[usize], vector: &Vector) {
         let float = self.find(name).and_then(|tensor| tensor.float_type().ok());
-        self.export(name, shape, Content::Vector(vector.clone(), float));
+        self.define(name, shape, Content::Vector(vector.clone(), float));
     }
 
-    /// Leaves the matrices that were read under this prefix unquantized in a converted copy.
-    pub fn keep_as_floats(&self) {
-        let Some(prefix) = &self.mlx_prefix else { return };
-        let exports = &mut self.ledger.borrow_mut().exports;
-        for (_, export) in exports.range_mut(names_below(prefix)) {
-            if let Content::Matrix(_, precision) = &mut export.content {
-                *precision = Precision::Float;
-            }
-        }
-    }
-
-    /// Sets a field of `config` in a converted copy, where mlx-lm needs another spelling.
-    pub fn export_setting(&self, config: &Config, key: &str, value: impl Into<Value>) {
-        let path = config.path().iter().cloned().chain([key.into()]).collect();
-        self.ledger.borrow_mut().settings.push((path, value.into()));
+    /// The canonical tensors that were read so far, under any prefix.
+    pub(crate) fn loaded(&self) -> BTreeMap<String, Loaded> {
+        self.record.borrow().loaded.clone()
     }
 
     /// Fails if the checkpoint has a tensor that was neither read nor ignored.
     pub fn expect_all_used(&self) -> Result<()> {
-        let used = &self.ledger.borrow().used;
-        let names = self.checkpoint.tensors.iter().flat_map(BTreeMap::keys);
+        let used = &self.record.borrow().used;
+        let names = self.store.tensors.iter().flat_map(BTreeMap::keys);
         // Older versions of transformers saved buffers that follow from the config.
         let derived = |name: &str| name.ends_with(".inv_freq") || name.ends_with(".position_ids");
         let mut unused = names.filter(|name| !used.contains(*name) && !derived(name));
@@ -226,26 +208,26 @@ impl<'a> Weights<'a> {
         Err(Error::tensor(first, problem))
     }
 
-    fn export(&self, name: &str, shape: &[usize], content: Content) {
-        if let Some(name) = self.mlx_name(name) {
-            self.ledger.borrow_mut().exports.insert(name, Export { shape: shape.into(), content });
+    fn define(&self, name: &str, shape: &[usize], content: Content) {
+        if let Some(name) = self.canonical_name(name) {
+            self.record.borrow_mut().loaded.insert(name, Loaded { shape: shape.into(), content });
         }
     }
 
     fn take(&self, name: &str) -> Result<&'a Tensor> {
         let missing = || Error::tensor(&self.stored_name(name), "is missing from the weight files");
         let tensor = self.find(name).ok_or_else(missing)?;
-        self.ledger.borrow_mut().used.insert(tensor.name.clone());
+        self.record.borrow_mut().used.insert(tensor.name.clone());
         Ok(tensor)
     }
 
     fn find(&self, name: &str) -> Option<&'a Tensor> {
-        self.checkpoint.tensors.as_ref()?.get(&self.stored_name(name))
+        self.store.tensors.as_ref()?.get(&self.stored_name(name))
     }
 
     fn under(&self, name: &str) -> impl Iterator<Item = &'a Tensor> {
         let range = names_below(&self.stored_name(name));
-        let below = self.checkpoint.tensors.as_ref().map(|tensors| tensors.range(range));
+        let below = self.store.tensors.as_ref().map(|tensors| tensors.range(range));
         self.find(name).into_iter().chain(below.into_iter().flatten().map(|(_, tensor)| tensor))
     }
 
@@ -253,8 +235,8 @@ impl<'a> Weights<'a> {
         join(&self.stored_prefix, name)
     }
 
-    fn mlx_name(&self, name: &str) -> Option<String> {
-        self.mlx_prefix.as_ref().map(|prefix| join(prefix, name))
+    fn canonical_name(&self, name: &str) -> Option<String> {
+        self.canonical_prefix.as_ref().map(|prefix| join(prefix, name))
     }
 }
 

@@ -1,6 +1,5 @@
 //! Checks stored tensors against the shape that a family expects, and makes weights of them.
 
-use super::Weights;
 use crate::tensors::{Tensor, dtype_of};
 use crate::{Error, Quantization, Result};
 use kiln_program::{FloatType, Format, Matrix, Plane, Vector};
@@ -10,6 +9,15 @@ use std::ops::Range;
 const CONFIG: &str = "config.json";
 
 pub(super) fn vector(tensor: &Tensor, shape: &[usize]) -> Result<Vector> {
+    let vector = bounds(tensor, shape)?;
+    if vector.iter().any(|number| number.is_infinite()) {
+        return Err(Error::tensor(&tensor.name, "holds an infinity, so its file is corrupt"));
+    }
+    Ok(vector)
+}
+
+/// Numbers that may be infinite.
+pub(super) fn bounds(tensor: &Tensor, shape: &[usize]) -> Result<Vector> {
     let float = tensor.float_type()?;
     tensor.expect_shape(shape, CONFIG)?;
     let count = shape.iter().product();
@@ -41,19 +49,20 @@ pub(super) fn floats(tensor: &Tensor, shape: &[usize]) -> Result<Matrix> {
     lazy(vec![tensor.clone()], shape, format)
 }
 
-pub(super) fn quantized(
-    module: &Weights,
+pub(super) fn quantized<'a>(
+    codes: &Tensor,
+    scales: &Tensor,
+    biases: impl FnOnce() -> Result<&'a Tensor>,
     shape: &[usize],
     declared: Option<Quantization>,
 ) -> Result<Matrix> {
-    let (codes, scales) = (module.take("weight")?, module.take("scales")?);
     let undeclared = "is quantized, but config.json has no `quantization`";
     let declared = declared.ok_or_else(|| Error::tensor(&codes.name, undeclared))?;
     let mut planes = vec![codes.clone(), scales.clone()];
     let mut format = declared.format(FloatType::Bf16);
     if let Format::Affine { scale_type, .. } = &mut format {
         *scale_type = scales.float_type()?;
-        planes.push(module.take("biases")?.clone());
+        planes.push(biases()?.clone());
     }
     let basis = format!("{CONFIG}, with the quantization {format},");
     for (tensor, plane) in planes.iter().zip(Plane::ALL) {
@@ -94,5 +103,5 @@ fn lazy(planes: Vec<Tensor>, shape: &[usize], format: Format) -> Result<Matrix> 
     let read = move |plane: Plane, rows: Range<usize>, out: &mut [u8]| {
         planes[plane as usize].read(rows.start * format.row_bytes(plane, columns), out)
     };
-    Ok(Matrix::new(&name, [rows.iter().product(), columns], format, read)?)
+    Ok(Matrix::new(&name, [rows.iter().product(), columns], format, read)?.finite())
 }

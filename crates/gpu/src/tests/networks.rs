@@ -1,6 +1,6 @@
 //! The networks of the benchmark shapes, the recorded tiny models and the op cases.
 
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_conformance::Case;
 use kiln_models::fixtures::{Fixture, write_recorded};
 use kiln_program::{KvFormat, Limits, Network};
@@ -22,19 +22,19 @@ fn files(folder: &str) -> impl Iterator<Item = PathBuf> {
     paths.filter(|path| path.extension().is_some_and(|extension| extension == "json"))
 }
 
-pub fn build(checkpoint: &Checkpoint) -> Network {
-    kiln_models::build(checkpoint, &Default::default()).unwrap().network
+pub fn build(package: &Package) -> Network {
+    kiln_models::build(package, &Default::default()).unwrap().network
 }
 
 fn written(write: impl FnOnce(&Path)) -> Network {
     let folder = tempfile::tempdir().unwrap();
     write(folder.path());
-    build(&Checkpoint::open(folder.path()).unwrap())
+    build(&Package::open(folder.path()).unwrap())
 }
 
 pub fn shape(name: &str) -> Network {
     let file = files("../../shapes").find(|path| path.ends_with(format!("{name}.json")));
-    build(&Checkpoint::random(&file.expect(name)).unwrap())
+    build(&Package::random(&file.expect(name)).unwrap())
 }
 
 pub fn shapes() -> Vec<(String, Network)> {

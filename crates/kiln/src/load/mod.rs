@@ -10,7 +10,7 @@ pub(crate) use runtime::{Runtime, Workload};
 
 use crate::{Error, LoadOptions, MemoryPlan, Result, Speculation};
 use kiln_chat::Tokenizer;
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_models::Model as Built;
 use kiln_program::{Network, Pool};
 use std::path::PathBuf;
@@ -58,9 +58,9 @@ pub fn fetch(name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
     kiln_models::hub().resolve(name, &|at| progress(Progress::downloading(at))).map_err(Error::load)
 }
 
-pub(crate) fn build(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Built> {
+pub(crate) fn build(package: &Package, options: &LoadOptions) -> Result<Built> {
     let (max_context, text_only) = (options.max_context, options.text_only);
-    kiln_models::build(checkpoint, &kiln_models::Options { max_context, text_only })
+    kiln_models::build(package, &kiln_models::Options { max_context, text_only })
         .map_err(Error::load)
 }
 
@@ -90,10 +90,11 @@ pub(crate) fn drafting(
         Error::Load(format!("cannot draft with {name}: {}", cause.to_string()))
     };
     let folder = fetch(name, progress).map_err(|error| refuse(&error))?;
-    let checkpoint = Checkpoint::open(&folder).map_err(|error| refuse(&error))?;
+    let package = Package::open(&folder).map_err(|error| refuse(&error))?;
     let options = LoadOptions { text_only: true, ..LoadOptions::default() };
-    let draft = build(&checkpoint, &options).map_err(|error| refuse(&error))?;
-    let theirs = Tokenizer::from_folder(&folder).map_err(|error| refuse(&error))?;
+    let draft = build(&package, &options).map_err(|error| refuse(&error))?;
+    let source = package.tokenizer().map_err(|error| refuse(&error))?;
+    let theirs = Tokenizer::new(&source).map_err(|error| refuse(&error))?;
     let mut tokens = 0..tokenizer.vocab_size().max(theirs.vocab_size()) as u32;
     if tokens.any(|token| theirs.token_bytes(token) != tokenizer.token_bytes(token)) {
         return Err(refuse(

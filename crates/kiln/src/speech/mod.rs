@@ -21,14 +21,13 @@ pub use transcription::{SpeechEvent, Transcription};
 
 use crate::{Error, MemoryPlan, Model, Progress, Result};
 use kiln_chat::Tokenizer;
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::{Package, TokenizerSource};
 use kiln_media::audio::{self, Recording};
 use kiln_models::Model as Built;
 use kiln_models::speech::Speech;
 use kiln_program::TokenId;
 use session::Session;
 use std::io::{Read, Seek};
-use std::path::PathBuf;
 use std::sync::Arc;
 use window::Window;
 use workers::Workers;
@@ -59,7 +58,7 @@ trait Listener: Send {
 impl Transcriber {
     pub fn new(
         built: &Built,
-        checkpoint: &Checkpoint,
+        package: &Package,
         tokenizer: &Tokenizer,
         plan: &MemoryPlan,
     ) -> Result<Option<Self>> {
@@ -67,11 +66,11 @@ impl Transcriber {
         let family = match built.speech.clone() {
             None => return Ok(None),
             Some(Speech::Whisper(model)) => {
-                let tokens = whisper::Tokens::read(checkpoint, tokenizer, vocabulary)?;
+                let tokens = whisper::Tokens::read(package, tokenizer, vocabulary)?;
                 Family::Whisper(whisper::Recognizer::new(model, tokens, tokenizer, context).into())
             }
             Some(Speech::Qwen3Asr(model)) => Family::Qwen3Asr(
-                qwen3_asr::Recognizer::new(model, checkpoint, tokenizer, context).into(),
+                qwen3_asr::Recognizer::new(model, package, tokenizer, context).into(),
             ),
         };
         Ok(Some(Self { family, workers: Workers::new(plan.sequences) }))
@@ -83,19 +82,18 @@ impl Transcriber {
     }
 }
 
-/// Where the tokenizer is. MLX's copies of Whisper have none, and use that of the original.
-pub(crate) fn tokenizer_folder(
-    checkpoint: &Checkpoint,
+/// MLX's copies of Whisper have no tokenizer, and use that of the original.
+pub(crate) fn tokenizer_source(
+    package: &Package,
     progress: &dyn Fn(Progress),
-) -> Result<PathBuf> {
-    let folder = checkpoint.folder();
-    let has_own = ["tokenizer.json", "vocab.json"].iter().any(|name| folder.join(name).exists());
-    let vocabulary = checkpoint.config().size("n_vocab").ok().filter(|_| !has_own);
+) -> Result<TokenizerSource> {
+    let vocabulary = package.config().size("n_vocab").ok().filter(|_| !package.has_tokenizer());
     let original = vocabulary.and_then(whisper::original);
-    let Some(original) = original else { return Ok(folder.into()) };
+    let Some(original) = original else { return package.tokenizer().map_err(Error::load) };
     let report = |at| progress(Progress::downloading(at));
-    kiln_models::hub().resolve_tokenizer(original, &report).map_err(|cause| {
-        let folder = folder.display();
+    let fetched = kiln_models::hub().resolve_tokenizer(original, &report);
+    fetched.and_then(|folder| TokenizerSource::read(&folder)).map_err(|cause| {
+        let folder = package.path().display();
         Error::Load(format!("{folder} has no tokenizer.json; copy in that of {original}: {cause}"))
     })
 }

@@ -7,7 +7,7 @@ use super::window::{self, Window};
 use super::{Language, Listener, Segment, Timestamps, TranscribeOptions, prompt_tokens};
 use crate::{Error, Result};
 use kiln_chat::Tokenizer;
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_engine::{EncoderJob, MediaSpan, Prompt, Request};
 use kiln_media::audio::{MelBank, RATE};
 use kiln_models::speech::{Qwen3Asr, WINDOW_FRAMES};
@@ -50,11 +50,11 @@ pub(super) struct Listening {
 impl Recognizer {
     pub fn new(
         model: Arc<Qwen3Asr>,
-        checkpoint: &Checkpoint,
+        package: &Package,
         tokenizer: &Tokenizer,
         context: usize,
     ) -> Self {
-        let mut end_tokens = checkpoint.generation().end_tokens.clone();
+        let mut end_tokens = package.generation().end_tokens.clone();
         let by_name = ["<|im_end|>", "<|endoftext|>"].map(|name| tokenizer.token_id(name));
         end_tokens.extend(by_name.into_iter().flatten().map(TokenId));
         let needed = model.tokens(WINDOW_FRAMES) + REPLY_TOKENS + MARKUP_TOKENS;

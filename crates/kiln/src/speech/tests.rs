@@ -4,7 +4,7 @@ use crate::{
     ChatOptions, Device, Error, LoadOptions, Message, Model, SpeechEvent, Timestamps,
     TranscribeOptions, Transcript, Transcription,
 };
-use kiln_checkpoint::{Checkpoint, Mode, Quantization};
+use kiln_checkpoint::{Mode, Package, Quantization};
 use kiln_media::audio::RATE;
 use kiln_models::fixtures::write_recorded;
 use kiln_program::Random;
@@ -126,10 +126,9 @@ fn a_copy_in_mlxs_layout_hears_the_same() {
     let mut whisper = fixture("whisper");
     whisper["tensors"].as_object_mut().unwrap().remove("model.encoder.embed_positions.weight");
     for folder in [whisper, fixture("qwen3_asr"), fixture("qwen3_asr_thinker")].iter().map(write) {
-        let (checkpoint, copy) =
-            (Checkpoint::open(folder.path()).unwrap(), folder.path().join("8"));
+        let (package, copy) = (Package::open(folder.path()).unwrap(), folder.path().join("8"));
         let bits = Quantization::new(Mode::Affine, Some(8), Some(32)).unwrap();
-        kiln_models::quantize(&checkpoint, &copy, bits, &|_| ControlFlow::Continue(())).unwrap();
+        kiln_models::quantize(&package, &copy, bits, &|_| ControlFlow::Continue(())).unwrap();
         let [original, copy] = [folder.path(), &copy].map(|folder| {
             let model = load(folder, Device::Cpu);
             scores(&start(&model, &waveform(3 * RATE), &options(&model)).finish().unwrap())

@@ -15,7 +15,7 @@ pub use perplexity::{Perplexity, perplexity};
 
 use crate::memory::Budget;
 use crate::{Error, LoadOptions, Progress, Result};
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use std::ops::ControlFlow;
 use std::path::Path;
 
@@ -26,8 +26,8 @@ pub fn quantize(
     quantization: Quantization,
     written: &dyn Fn(u64, u64) -> ControlFlow<()>,
 ) -> Result<()> {
-    let checkpoint = Checkpoint::open(folder).map_err(Error::load)?;
-    kiln_models::quantize(&checkpoint, out, quantization, &|at| written(at.done, at.total))
+    let package = Package::open(folder).map_err(Error::load)?;
+    kiln_models::quantize(&package, out, quantization, &|at| written(at.done, at.total))
         .map_err(Error::load)
 }
 
@@ -41,11 +41,11 @@ pub fn is_shape(name: &str) -> bool {
     Path::new(name).is_file()
 }
 
-fn checkpoint_or_shape(name: &str, progress: &dyn Fn(Progress)) -> Result<Checkpoint> {
+fn checkpoint_or_shape(name: &str, progress: &dyn Fn(Progress)) -> Result<Package> {
     if is_shape(name) {
-        Checkpoint::random(name.as_ref())
+        Package::random(name.as_ref())
     } else {
-        Checkpoint::open(&fetch(name, progress)?)
+        Package::open(&fetch(name, progress)?)
     }
     .map_err(Error::load)
 }

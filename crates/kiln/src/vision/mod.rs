@@ -12,7 +12,7 @@ pub(crate) use allowance::Allowance;
 
 use crate::{ChatOptions, Error, LoadOptions, Message, Part, Result, load};
 use kiln_chat::ChatTemplate;
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_engine::{EncoderJob, MediaSpan, Positions, Prompt};
 use kiln_models::Model as Built;
 use kiln_models::vision::{NoTower, Reading, Size, Tower, cells};
@@ -34,10 +34,10 @@ pub(crate) struct Vision {
 /// Builds a model with its tower, unless its chat template could not put an image in a prompt.
 pub(crate) fn build_for(
     template: Option<&ChatTemplate>,
-    checkpoint: &Checkpoint,
+    package: &Package,
     options: &LoadOptions,
 ) -> Result<Built> {
-    let built = load::build(checkpoint, options)?;
+    let built = load::build(package, options)?;
     let Ok(tower) = &built.vision else { return Ok(built) };
     let (probe, chat) = ([Message::user("?").with_image([])], ChatOptions::default());
     let rendered = template.and_then(|template| template.prompt(&probe, &chat).ok());
@@ -45,7 +45,7 @@ pub(crate) fn build_for(
         return Ok(built);
     }
     let text_only = LoadOptions { text_only: true, ..options.clone() };
-    Ok(Built { vision: Err(NoTower::Placeholder), ..load::build(checkpoint, &text_only)? })
+    Ok(Built { vision: Err(NoTower::Placeholder), ..load::build(package, &text_only)? })
 }
 
 /// Refuses images that the model cannot take, or too many. `None` if there are none.

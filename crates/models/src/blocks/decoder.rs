@@ -1,6 +1,6 @@
 //! What every decoder has around its layers: the embedding, the context length and the head.
 
-use super::layer_types::{FULL, SLIDING};
+use super::layer_types::SLIDING;
 use super::linear::is_copy;
 use super::norm::RmsNorms;
 use super::rope::RopeSettings;
@@ -87,18 +87,6 @@ impl<'a> Decoder<'a> {
         Ok(indices.map(|index| Layer { index, weights: layers.at(index) }).collect())
     }
 
-    /// Sets a field of the decoder's config in a converted copy.
-    pub fn export_setting(&self, key: &str, value: impl Into<serde_json::Value>) {
-        self.source.root.export_setting(&self.config, key, value);
-    }
-
-    /// mlx-lm finds the full-attention layers by an interval, which transformers no longer saves.
-    pub fn export_interval(&self, key: &str, layer_types: &[&str]) {
-        if let Some(first) = layer_types.iter().position(|&kind| kind == FULL) {
-            self.export_setting(key, first + 1);
-        }
-    }
-
     /// The pages for a layer of that kind. A window that no sequence can outgrow is none.
     pub fn pool(&self, layer_type: &str) -> Result<Pool> {
         let window =
@@ -168,34 +156,22 @@ impl<'a> Decoder<'a> {
         let head = Projection { activation: self.head_activation, ..self.head()?.into() };
         let logits = self.p.linear(normed, head, None)?;
         self.p.set_logits(logits)?;
-        self.export_rope(&self.rope)?;
-        Ok(Outline { context_length: self.context_length, speech: None })
+        Ok(Outline {
+            context_length: self.context_length,
+            speech: None,
+            decoder: Some(self.config),
+        })
     }
 
     /// As in transformers, a stored head that differs from the embeddings overrules a tie.
     fn head(&self) -> Result<Matrix> {
         let (embeddings, head) = (&self.embeddings, &self.source.head);
         let shape = [embeddings.rows(), embeddings.columns()];
-        if self.source.tied_by_wrapper || self.config.flag("tie_word_embeddings")? {
-            if !head.has("") || is_copy(&head.foreign().matrix("", &shape)?, embeddings)? {
-                self.export_setting("tie_word_embeddings", true);
-                return Ok(embeddings.clone());
-            }
-            self.export_setting("tie_word_embeddings", false);
+        let tied = self.source.tied_by_wrapper || self.config.flag("tie_word_embeddings")?;
+        if tied && (!head.has("") || is_copy(&head.as_stored().matrix("", &shape)?, embeddings)?) {
+            return Ok(embeddings.clone());
         }
         head.matrix("", &shape)
-    }
-
-    /// Most of mlx-lm's families read only the older spelling, and would fall back on a default.
-    pub fn export_rope(&self, rope: &RopeSettings) -> Result<()> {
-        let rope = rope.config();
-        if rope.has("rope_theta") {
-            self.export_setting("rope_theta", rope.get::<f64>("rope_theta")?);
-            if rope.has("factor") || rope.has("short_factor") {
-                self.export_setting("rope_scaling", rope.fields().clone());
-            }
-        }
-        Ok(())
     }
 }
 

@@ -1,7 +1,7 @@
 //! The classic transformer that encoders are made of: layer norms, biases and ungated MLPs.
 
 use super::linear::{Bias, affine};
-use kiln_checkpoint::{Precision, Result, Weights};
+use kiln_checkpoint::{Result, Weights};
 use kiln_program::op::{Affine, Attention, Norm, NormKind, Projection, Rope, StoreKv, Visibility};
 use kiln_program::{
     Activation, Builder, Cache, CacheId, CachedValue, FloatType, Format, Matrix, PAGE_TOKENS,
@@ -99,8 +99,8 @@ pub fn kernel(
         true => (&mlx_shape, 1),
         false => (&torch_shape, window.iter().product()),
     };
-    let weight = channels_last(module.foreign().float_matrix("weight", shape)?, outputs, places)?;
-    module.export_matrix(Precision::Float, "weight", &mlx_shape, &weight);
+    let weight = channels_last(module.as_stored().float_matrix("weight", shape)?, outputs, places)?;
+    module.define_floats("weight", &mlx_shape, &weight);
     Ok(Affine { weight, bias: Some(module.vector("bias", &[outputs])?) })
 }
 

@@ -1,10 +1,11 @@
 //! Mixtures of experts, and the layouts that their weights come in.
 
-use super::linear::unfuse;
+use super::linear::{Bias, affine, unfuse};
 use super::mlp::GatedMlp;
-use kiln_checkpoint::{Config, Precision, Result, Weights};
+use kiln_checkpoint::{Config, Result, Weights};
 use kiln_program::op::{Affine, Combine, ExpertLinear, Route, Scoring};
-use kiln_program::{Builder, Matrix, Value};
+use kiln_program::{Builder, Matrix, Plane, Value};
+use std::ops::Range;
 
 /// `count` gated MLPs, of which each row takes `chosen`.
 #[derive(Clone, Copy, Debug)]
@@ -70,32 +71,64 @@ impl Experts {
                 return Ok(stacked.matrix(name, shape)?.into());
             }
             let each = (0..self.count)
-                .map(|expert| experts.foreign().at(expert).matrix(name, &shape[1..]));
+                .map(|expert| experts.as_stored().at(expert).matrix(name, &shape[1..]));
             Ok::<Affine, kiln_checkpoint::Error>(
                 Matrix::stack(each.collect::<Result<_>>()?)?.into(),
             )
         };
         let parts = match experts.has("gate_up_proj") {
-            true => self.load_fused(&experts.foreign(), width)?,
+            true => self.load_fused(&experts.as_stored(), width)?,
             false => [load(0)?, load(1)?, load(2)?],
         };
-        self.export(stacked, &parts, width);
+        self.define(stacked, &parts, width);
+        Ok(parts)
+    }
+
+    /// As [`Experts::load`], with biases. Hugging Face's layout alternates the gate's rows with the up's.
+    /// It has mxfp4 blocks, or else floats that are stored input first.
+    pub fn load_interleaved(&self, module: &Weights, width: usize) -> Result<[Affine; 3]> {
+        if !module.has("gate_up_proj_bias") {
+            let shapes = self.shapes(width);
+            let load =
+                |part: usize| affine(&module.at(GatedMlp::NAMES[part]), &shapes[part], Bias::With);
+            return Ok([load(0)?, load(1)?, load(2)?]);
+        }
+        let (stored, count, inner) = (module.as_stored(), self.count, self.mlp.inner);
+        let load = |name: &str, outputs, inputs| -> Result<Affine> {
+            let weight = match stored.has(&format!("{name}_blocks")) {
+                true => stored.mxfp4_blocks(name, &[count, outputs, inputs])?,
+                false => stored
+                    .float_matrix(name, &[count, inputs, outputs])?
+                    .transpose_blocks(inputs)?,
+            };
+            Ok(Affine {
+                weight,
+                bias: Some(stored.vector(&format!("{name}_bias"), &[count, outputs])?),
+            })
+        };
+        let fused = load("gate_up_proj", 2 * inner, width)?;
+        let parts = [
+            every_other_row(&fused, 0)?,
+            every_other_row(&fused, 1)?,
+            load("down_proj", width, inner)?,
+        ];
+        self.define(module, &parts, width);
         Ok(parts)
     }
 
     /// Of the gate, up and down weights.
-    pub fn shapes(&self, width: usize) -> [[usize; 3]; 3] {
+    fn shapes(&self, width: usize) -> [[usize; 3]; 3] {
         let widen = [self.count, self.mlp.inner, width];
         [widen, widen, [self.count, width, self.mlp.inner]]
     }
 
-    /// Says how MLX's layout has these weights under `stacked`.
-    pub fn export(&self, stacked: &Weights, parts: &[Affine; 3], width: usize) {
+    /// Gives the canonical tensors under `stacked`.
+    fn define(&self, stacked: &Weights, parts: &[Affine; 3], width: usize) {
         for ((name, shape), part) in GatedMlp::NAMES.iter().zip(self.shapes(width)).zip(parts) {
             let module = stacked.at(name);
-            module.export_matrix(Precision::Usual, "weight", &shape, &part.weight);
+            module.define_matrix("", &shape, &part.weight);
             if let Some(bias) = &part.bias {
-                module.export_vector("bias", &shape[..2], bias);
+                module.define_vector("bias", &shape[..2], bias);
             }
         }
     }
@@ -116,4 +149,31 @@ impl Experts {
         let [gate, up] = unfuse(&gate_up?.into(), [inner, inner])?;
         Ok([gate, up, down?.into()])
     }
+}
+
+/// Reads many pairs of rows at a time and drops half, which beats a read for each row.
+fn every_other_row(fused: &Affine, first: usize) -> Result<Affine> {
+    const PAIRS_AT_A_TIME: usize = 1024;
+    let (weight, source) = (&fused.weight, fused.weight.clone());
+    let read = move |plane: Plane, rows: Range<usize>, out: &mut [u8]| {
+        let bytes = source.row_bytes(plane);
+        for (start, out) in
+            rows.step_by(PAIRS_AT_A_TIME).zip(out.chunks_mut(PAIRS_AT_A_TIME * bytes))
+        {
+            let mut pairs = vec![0; 2 * out.len()];
+            source.read_plane(plane, 2 * start..2 * (start + out.len() / bytes), &mut pairs)?;
+            let kept = pairs.chunks(bytes).skip(first).step_by(2);
+            out.chunks_mut(bytes).zip(kept).for_each(|(row, kept)| row.copy_from_slice(kept));
+        }
+        Ok(())
+    };
+    Ok(Affine {
+        weight: Matrix::new(
+            weight.name(),
+            [weight.rows() / 2, weight.columns()],
+            weight.format(),
+            read,
+        )?,
+        bias: fused.bias.as_ref().map(|bias| bias.iter().skip(first).step_by(2).copied().collect()),
+    })
 }

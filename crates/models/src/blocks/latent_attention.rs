@@ -7,7 +7,7 @@ use super::decoder::{Decoder, Stream};
 use super::linear::{Bias, affine, unfuse};
 use super::norm::RmsNorms;
 use super::rope::{Pairing, RopeSpan};
-use kiln_checkpoint::{Precision, Result, Weights};
+use kiln_checkpoint::{Result, Weights};
 use kiln_program::op::{Attention, HeadLinear, Rope, StoreKv};
 use kiln_program::{Builder, Cache, CachedValue, Matrix, Pool, Value};
 use serde_json::json;
@@ -16,9 +16,9 @@ use std::sync::Arc;
 /// The norms of the two latents do not follow `rms_norm_eps`.
 const LATENT_EPS: f32 = 1e-6;
 
-/// How mlx-lm wants the matrices that expand the latent.
+/// The canonical form of the matrices that expand the latent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MlxLayout {
+pub enum Expansion {
     /// As `kv_b_proj`.
     Fused,
     /// As `embed_q` and `unembed_out`.
@@ -36,11 +36,11 @@ pub struct LatentAttention {
     scale: f32,
     rope: Arc<Rope>,
     bias: Bias,
-    layout: MlxLayout,
+    layout: Expansion,
 }
 
 impl LatentAttention {
-    pub fn read(decoder: &Decoder, layout: MlxLayout) -> Result<Self> {
+    pub fn read(decoder: &Decoder, layout: Expansion) -> Result<Self> {
         let config = decoder.config.with_defaults(json!({
             "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
             "rope_interleave": true,
@@ -123,14 +123,14 @@ impl LatentAttention {
             ));
         }
         let stored =
-            if self.layout == MlxLayout::Split { module.foreign() } else { module.clone() };
+            if self.layout == Expansion::Split { module.as_stored() } else { module.clone() };
         let fused = stored.matrix("kv_b_proj", &[heads * (content_width + value_width), rank])?;
         let [keys, values] = unfuse(&fused.into(), [content_width, value_width])?;
         let (into_latent, from_latent) =
             (keys.weight.transpose_blocks(content_width)?, values.weight);
-        if self.layout == MlxLayout::Split {
-            module.export_matrix(Precision::Usual, "embed_q.weight", &into_shape, &into_latent);
-            module.export_matrix(Precision::Usual, "unembed_out.weight", &from_shape, &from_latent);
+        if self.layout == Expansion::Split {
+            module.define_matrix("embed_q", &into_shape, &into_latent);
+            module.define_matrix("unembed_out", &from_shape, &from_latent);
         }
         Ok((into_latent, from_latent))
     }

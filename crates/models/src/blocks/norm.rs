@@ -44,7 +44,7 @@ impl RmsNorms {
         }
         let gain = stored.iter().map(|number| 1.0 + number).collect();
         if self.stored == StoredGain::LessOneUntilConverted {
-            module.export_vector("weight", &[width], &gain);
+            module.define_vector("weight", &[width], &gain);
         }
         Ok(gain)
     }

@@ -27,7 +27,7 @@ impl ShortConvolution {
         let shape =
             if Self::has_taps_last(module) { [channels, 1, taps] } else { [channels, taps, 1] };
         let weight = module.vector("weight", &shape)?;
-        module.export_vector("weight", &[channels, taps, 1], &weight);
+        module.define_vector("weight", &[channels, taps, 1], &weight);
         let bias =
             (self.bias == Bias::With).then(|| module.vector("bias", &[channels])).transpose()?;
         let state = p.state(State::Convolution { channels, taps });

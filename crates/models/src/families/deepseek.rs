@@ -2,12 +2,12 @@
 
 use crate::blocks::decoder::{Decoder, Layer, Stream};
 use crate::blocks::experts::Experts;
-use crate::blocks::latent_attention::{LatentAttention, MlxLayout};
+use crate::blocks::latent_attention::{Expansion, LatentAttention};
 use crate::blocks::layer_types::kinds_of_layers;
 use crate::blocks::linear::Bias;
 use crate::blocks::mlp::GatedMlp;
 use crate::source::{Outline, Source};
-use kiln_checkpoint::{Config, Precision, Result};
+use kiln_checkpoint::{Config, Result};
 use kiln_program::op::{Combine, ExpertGroups, Route, Scoring};
 use kiln_program::{NetworkBuilder, Value};
 use serde_json::json;
@@ -28,7 +28,7 @@ pub fn v2(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         _ => return Err(config.unsupported("topk_method", "greedy and group_limited_greedy")),
     };
     let mixture = Mixture::read(config, Scoring::Softmax, groups)?;
-    build(decoder, source, &mixture, MlxLayout::Fused)
+    build(decoder, source, &mixture, Expansion::Fused)
 }
 
 pub fn v3(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
@@ -55,14 +55,14 @@ fn sigmoid_routed(decoder: Decoder, source: &Source) -> Result<Outline> {
     config.only("scoring_func", "sigmoid")?;
     config.only("topk_method", "noaux_tc")?;
     let mixture = Mixture::read(config, Scoring::Sigmoid, groups(config, 2)?)?;
-    build(decoder, source, &mixture, MlxLayout::Split)
+    build(decoder, source, &mixture, Expansion::Split)
 }
 
 fn build(
     decoder: Decoder,
     source: &Source,
     mixture: &Mixture,
-    layout: MlxLayout,
+    layout: Expansion,
 ) -> Result<Outline> {
     let config = &decoder.config;
     config.only("moe_layer_freq", 1)?;
@@ -127,7 +127,12 @@ impl Mixture {
     fn apply(&self, d: &mut Decoder, layer: &Layer, x: Stream) -> Result<Value> {
         let Self { experts, bias, scoring, groups, normalize, scale, .. } = *self;
         let (p, module, input) = (&mut d.p, layer.at("mlp"), x.normed);
-        let router = module.matrix_with(Precision::Float, "gate", &[experts.count, input.width])?;
+        let shape = [experts.count, input.width];
+        let router = match module.is_random() {
+            // Even in quantized checkpoints it is floats.
+            true => module.float_matrix("gate.weight", &shape)?,
+            false => module.matrix("gate", &shape)?,
+        };
         let logits = p.linear(input, router, None)?;
         let selection_bias = (scoring == Scoring::Sigmoid)
             .then(|| module.vector("gate.e_score_correction_bias", &[experts.count]))

@@ -7,7 +7,7 @@ use crate::blocks::mlp::{GatedMlp, activation};
 use crate::blocks::norm::StoredGain;
 use crate::blocks::rope::RopeSettings;
 use crate::source::{Outline, Source};
-use kiln_checkpoint::{Result, Weights};
+use kiln_checkpoint::{Config, Result, Weights};
 use kiln_program::op::Norm;
 use kiln_program::{Activation, NetworkBuilder, Value};
 use serde_json::json;
@@ -28,7 +28,6 @@ pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     d.norms.stored = StoredGain::LessOne;
     let pattern = d.config.size("sliding_window_pattern")?;
     let kinds = layer_types(&d.config, SLIDING, |layer| (layer + 1) % pattern == 0)?;
-    d.export_interval("sliding_window_pattern", &kinds);
     let [global, local] = [attention(&d, source, FULL)?, attention(&d, source, SLIDING)?];
     let mlp = GatedMlp::new(
         d.config.size("intermediate_size")?,
@@ -50,20 +49,21 @@ pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     d.finish(output_rows)
 }
 
+/// The RoPE of one kind of layer.
+pub fn rope(config: &Config, kind: &str) -> Result<RopeSettings> {
+    let mut section = config.section("rope_parameters")?.section(kind)?;
+    if kind == SLIDING {
+        section =
+            section.with_defaults(json!({"rope_theta": config.positive("rope_local_base_freq")?}));
+    } else if config.has("rope_scaling") {
+        section = config.section("rope_scaling")?.with_defaults(section.fields().clone().into());
+    }
+    RopeSettings::from_section(config, section)
+}
+
 /// transformers reads `attn_logit_softcapping` but does not apply it, and so neither does this.
 fn attention(d: &Decoder, source: &Source, kind: &str) -> Result<SelfAttention> {
-    let mut section = d.config.section("rope_parameters")?.section(kind)?;
-    if kind == SLIDING {
-        section = section
-            .with_defaults(json!({"rope_theta": d.config.positive("rope_local_base_freq")?}));
-    } else if d.config.has("rope_scaling") {
-        section = d.config.section("rope_scaling")?.with_defaults(section.fields().clone().into());
-    }
-    let rope = RopeSettings::from_section(&d.config, section)?;
-    match kind {
-        FULL => d.export_rope(&rope)?,
-        _ => d.export_setting("rope_local_base_freq", rope.config().get::<f64>("rope_theta")?),
-    }
+    let rope = rope(&d.config, kind)?;
     let plain =
         SelfAttention::rotating(d, &rope, Heads::read(&d.config)?, RopeSettings::whole_span)?;
     Ok(SelfAttention {
@@ -80,8 +80,6 @@ pub fn language_model<'a>(source: &Source<'a>) -> Result<Source<'a>> {
     // Published configs leave the size out, and some conversions have trimmed the table's padding.
     if let Some(&[entries, _]) = text.body.shape("embed_tokens.weight") {
         text.config = text.config.with_defaults(json!({"vocab_size": entries}));
-        // mlx-lm takes it from the top level only.
-        source.root.export_setting(&source.config, "vocab_size", entries);
     }
     Ok(text)
 }

@@ -9,7 +9,7 @@ use crate::blocks::layer_types::{FULL, SLIDING, layer_types};
 use crate::blocks::mlp::{GatedMlp, activation};
 use crate::blocks::rope::RopeSettings;
 use crate::source::{Outline, Source};
-use kiln_checkpoint::{Config, Precision, Result, Weights};
+use kiln_checkpoint::{Config, Result, Weights};
 use kiln_program::op::{Embed, EmbedIndex, HeadNorm, Norm, Projection, Route, StoreKv};
 use kiln_program::{Activation, CacheId, NetworkBuilder, Value};
 use serde_json::json;
@@ -27,8 +27,6 @@ pub fn unified(source: &Source, network: &mut NetworkBuilder) -> Result<Outline>
     source.config = source.config.with_defaults(json!({
         "hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262144,
     }));
-    // mlx-lm has one set of defaults for both variants.
-    source.root.export_setting(&source.config, "hidden_size_per_layer_input", 0);
     text(&source, network)
 }
 
@@ -40,11 +38,9 @@ pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     });
     source.config.only("use_bidirectional_attention", "vision")?;
     let mut d = gemma3::decoder(source, network, defaults)?;
-    let mut kinds = layer_types(&d.config, SLIDING, |layer| (layer + 1) % 6 == 0)?;
-    // transformers makes the last layer global, whatever the config says.
-    kinds.splice(kinds.len() - 1.., [FULL]);
-    let mut global = Mixer::read(&d, source, FULL, &kinds)?;
-    let mut local = Mixer::read(&d, source, SLIDING, &kinds)?;
+    let kinds = kinds(&d.config)?;
+    let mut global = Mixer::read(&d, source, FULL)?;
+    let mut local = Mixer::read(&d, source, SLIDING)?;
     let first_shared =
         kinds.len().saturating_sub(d.config.optional("num_kv_shared_layers")?.unwrap_or(0));
     let activation = activation(&d.config, "hidden_activation")?;
@@ -86,6 +82,13 @@ pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     d.finish(output_rows)
 }
 
+fn kinds(config: &Config) -> Result<Vec<&'static str>> {
+    let mut kinds = layer_types(config, SLIDING, |layer| (layer + 1) % 6 == 0)?;
+    // transformers makes the last layer global, whatever the config says.
+    kinds.splice(kinds.len() - 1.., [FULL]);
+    Ok(kinds)
+}
+
 /// The attention of the global layers, or of the local ones.
 struct Mixer {
     attention: SelfAttention,
@@ -95,14 +98,9 @@ struct Mixer {
 }
 
 impl Mixer {
-    fn read(d: &Decoder, source: &Source, kind: &str, kinds: &[&str]) -> Result<Self> {
+    fn read(d: &Decoder, source: &Source, kind: &str) -> Result<Self> {
         let key_is_value = kind == FULL && d.config.flag("attention_k_eq_v")?;
-        let heads = heads(&d.config, kind, kinds, key_is_value)?;
-        if kind == FULL {
-            // mlx-lm does not read `per_layer_config`.
-            d.export_setting("global_head_dim", heads.width);
-            d.export_setting("num_global_key_value_heads", heads.cached);
-        }
+        let heads = heads(&d.config, kind)?;
         let mut section = d.config.section("rope_parameters")?.section(kind)?;
         if !d.config.has("rope_parameters") {
             section = section.with_defaults(match kind {
@@ -160,7 +158,8 @@ impl Mixer {
 }
 
 /// The heads of one kind of layer, from the published fields or from the newer `per_layer_config`.
-fn heads(config: &Config, kind: &str, kinds: &[&str], key_is_value: bool) -> Result<Heads> {
+pub fn heads(config: &Config, kind: &str) -> Result<Heads> {
+    let (kinds, key_is_value) = (kinds(config)?, config.flag("attention_k_eq_v")?);
     let mut heads = Heads::read(config)?;
     if !config.has("per_layer_config") {
         if kind == FULL {
@@ -189,7 +188,7 @@ fn heads(config: &Config, kind: &str, kinds: &[&str], key_is_value: bool) -> Res
         layer.cached = own.optional_size("num_key_value_heads")?.unwrap_or(heads.cached);
     }
     let mut alike =
-        of_layers.into_iter().zip(kinds).filter(|(_, own)| **own == kind).map(|(heads, _)| heads);
+        of_layers.into_iter().zip(kinds).filter(|(_, own)| *own == kind).map(|(heads, _)| heads);
     let first = alike.next().unwrap_or(heads);
     if alike.all(|other| other == first) {
         return Ok(first);
@@ -246,11 +245,7 @@ fn mixture(d: &mut Decoder, layer: &Layer, x: Value, activation: Activation) -> 
     let router = layer.at("router");
     let norm = Norm::rms(x, router.vector("scale", &[x.width])?, d.norms.eps);
     let h = d.p.push(Norm { scale: (x.width as f32).sqrt().recip(), ..norm })?;
-    let logits = d.p.linear(
-        h,
-        router.matrix_with(Precision::Fine, "proj", &[experts.count, x.width])?,
-        None,
-    )?;
+    let logits = d.p.linear(h, router.matrix("proj", &[experts.count, x.width])?, None)?;
     let expert_scales = Some(router.vector("per_expert_scale", &[experts.count])?);
     let route = Route { expert_scales, ..experts.route(logits) };
 

@@ -1,8 +1,8 @@
 //! One file for each family, and the table that finds it.
 
 mod deepseek;
-mod gemma3;
-mod gemma4;
+pub mod gemma3;
+pub mod gemma4;
 mod gpt_oss;
 mod lfm2;
 mod llama;
@@ -45,6 +45,7 @@ const FAMILIES: &[Family] = &[
     family("gemma4", "Gemma 4", gemma4::multimodal).seeing(&GEMMA4),
     family("gemma4_text", "Gemma 4", gemma4::text),
     family("gemma4_unified", "Gemma 4", gemma4::unified),
+    family("gemma4_unified_text", "Gemma 4", gemma4::unified),
     family("deepseek_v2", "DeepSeek-V2", deepseek::v2),
     family("deepseek_v3", "DeepSeek-V3", deepseek::v3),
     family("glm4_moe_lite", "GLM-4.7-Flash", deepseek::glm4_moe_lite),

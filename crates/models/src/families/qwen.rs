@@ -9,7 +9,7 @@ use crate::blocks::layer_types::{SLIDING, layer_types};
 use crate::blocks::linear::Bias;
 use crate::blocks::mlp::GatedMlp;
 use crate::source::{Outline, Source};
-use kiln_checkpoint::{Config, Precision, Result};
+use kiln_checkpoint::{Config, Result};
 use kiln_program::op::{Combine, Route};
 use kiln_program::{NetworkBuilder, Value};
 use serde_json::json;
@@ -34,7 +34,7 @@ pub fn qwen3_moe(source: &Source, network: &mut NetworkBuilder) -> Result<Outlin
         decoder(source, network, json!({"num_key_value_heads": 4, "num_experts_per_tok": 8}))?;
     let attention = SelfAttention::read(&decoder)?.with_head_norms(decoder.norms);
     let kinds = windows(&decoder.config, 0)?;
-    let mixture = Mixture::read_renamed(&decoder)?;
+    let mixture = Mixture::read_renamed(&decoder.config)?;
     decoder.pre_norm(
         |d, layer, x| {
             attention.in_pool(d.pool(kinds[layer.index])?).apply(
@@ -92,13 +92,10 @@ impl Mixture {
         })
     }
 
-    /// transformers now saves the number of experts under another name, which mlx-lm does not know.
-    pub fn read_renamed(decoder: &Decoder) -> Result<Self> {
-        let renamed = decoder.config.has("num_local_experts");
-        let count_key = if renamed { "num_local_experts" } else { "num_experts" };
-        let mixture = Self::read(&decoder.config, count_key, None)?;
-        decoder.export_setting("num_experts", mixture.experts.count);
-        Ok(mixture)
+    /// transformers now saves the number of experts under another name.
+    pub fn read_renamed(config: &Config) -> Result<Self> {
+        let renamed = config.has("num_local_experts");
+        Self::read(config, if renamed { "num_local_experts" } else { "num_experts" }, None)
     }
 
     pub fn apply(&self, d: &mut Decoder, layer: &Layer, x: Stream) -> Result<Value> {
@@ -108,14 +105,13 @@ impl Mixture {
             return GatedMlp::read(&d.config, "intermediate_size")?
                 .apply(p, input, &module, residual);
         }
-        let fine =
-            |name, outputs| module.matrix_with(Precision::Fine, name, &[outputs, input.width]);
-        let router = fine("gate", self.experts.count)?;
+        let load = |name, outputs| module.matrix(name, &[outputs, input.width]);
+        let router = load("gate", self.experts.count)?;
         let (logits, shared, shared_gate) = match self.shared {
             None => (p.linear(input, router, None)?, None, None),
             Some(shared) => {
                 let [logits, gate] =
-                    p.linears(input, [router.into(), fine("shared_expert_gate", 1)?.into()])?;
+                    p.linears(input, [router.into(), load("shared_expert_gate", 1)?.into()])?;
                 (
                     logits,
                     Some(shared.apply(p, input, &module.at("shared_expert"), None)?),

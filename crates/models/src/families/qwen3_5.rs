@@ -19,7 +19,7 @@ pub fn qwen3_next(source: &Source, network: &mut NetworkBuilder) -> Result<Outli
 }
 
 pub fn dense(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
-    let source = language_model(source, "qwen3_5")?;
+    let source = language_model(source)?;
     let decoder = decoder(&source, network)?;
     let mlp = GatedMlp::read(&decoder.config, "intermediate_size")?;
     hybrid(decoder, DeltaInputs::Apart, |d, layer, x| {
@@ -28,14 +28,12 @@ pub fn dense(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
 }
 
 pub fn mixture(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
-    let source = language_model(source, "qwen3_5_moe")?;
+    let source = language_model(source)?;
     source.config.only("norm_topk_prob", true)?;
     with_experts(decoder(&source, network)?, DeltaInputs::Apart)
 }
 
-/// mlx-lm knows Qwen3.5 only by the wrapper's `model_type`, even where there is no wrapper.
-fn language_model<'a>(source: &Source<'a>, wrapper_type: &str) -> Result<Source<'a>> {
-    source.root.export_setting(&source.config, "model_type", wrapper_type);
+fn language_model<'a>(source: &Source<'a>) -> Result<Source<'a>> {
     source.ignore_towers(&["visual", "vision_tower"]);
     source.language_model()
 }
@@ -87,7 +85,6 @@ fn hybrid<'a>(
     let interval = decoder.config.size("full_attention_interval")?;
     let kinds =
         layer_types(&decoder.config, "linear_attention", |layer| (layer + 1) % interval == 0)?;
-    decoder.export_interval("full_attention_interval", &kinds);
     let attention = SelfAttention::read_partial(&decoder)?.with_head_norms(decoder.norms);
     let delta_net = GatedDeltaNet::read(&decoder.config, inputs, decoder.norms.eps)?;
     let mix = |d: &mut Decoder<'a>, layer: &Layer, x| match kinds[layer.index] {

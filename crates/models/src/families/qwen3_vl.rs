@@ -22,7 +22,7 @@ pub fn mixture(source: &Source, network: &mut NetworkBuilder) -> Result<Outline>
     source.config.only("norm_topk_prob", true)?;
     let defaults = json!({"norm_topk_prob": true, "num_experts_per_tok": 4});
     let (decoder, attention) = decoder(&source, network, defaults)?;
-    let mixture = Mixture::read_renamed(&decoder)?;
+    let mixture = Mixture::read_renamed(&decoder.config)?;
     decoder.pre_norm(
         |d, layer, x| attention.apply(&mut d.p, &layer.at("self_attn"), x),
         |d, layer, x| mixture.apply(d, layer, x),

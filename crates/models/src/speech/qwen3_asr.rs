@@ -11,7 +11,7 @@ use crate::blocks::linear::Bias;
 use crate::blocks::mlp::activation;
 use crate::families::qwen;
 use crate::source::{Media, Outline, Source};
-use kiln_checkpoint::{Precision, Result, Weights};
+use kiln_checkpoint::{Result, Weights};
 use kiln_program::op::{GatherRows, Join, RowTable, StoreMedia};
 use kiln_program::{NetworkBuilder, ProgramId, Space, Step, TokenId};
 use serde_json::json;
@@ -136,7 +136,7 @@ pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     }
     let (table, taps) = (RowTable::Given(BANDS_TABLE), shrunk(mel_bands, CONVOLUTIONS));
     x = p.push(GatherRows { input: x, space: Space::Step, table, taps, join: Join::SideBySide })?;
-    let merge = tower.matrix_with(Precision::Float, "conv_out", &[stack.width, x.width])?;
+    let merge = tower.matrix("conv_out", &[stack.width, x.width])?;
     let placed = positions(p, sinusoids(chunk_rows, stack.width)?)?;
     x = p.linear(x, channels_last(merge, stack.width, taps)?, Some(placed))?;
 
@@ -166,7 +166,7 @@ pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     };
     let usual = outline.context_length.min(USUAL_CONTEXT);
     let context_length = source.options.max_context.unwrap_or(usual);
-    Ok(Outline { context_length, speech: Some(Speech::Qwen3Asr(Arc::new(model))) })
+    Ok(Outline { context_length, speech: Some(Speech::Qwen3Asr(Arc::new(model))), ..outline })
 }
 
 fn layer<'a>(module: &Weights<'a>) -> Layer<'a> {

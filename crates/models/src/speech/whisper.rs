@@ -21,7 +21,7 @@ const ROWS: usize = WINDOW_FRAMES / 2;
 const POOLS: usize = 3;
 
 /// The config's sizes, as transformers and as MLX name them.
-const SIZES: [(&str, &str); 10] = [
+pub(crate) const SIZES: [(&str, &str); 10] = [
     ("num_mel_bins", "n_mels"),
     ("max_source_positions", "n_audio_ctx"),
     ("d_model", "n_audio_state"),
@@ -124,14 +124,14 @@ pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         )));
     }
     let whisper = Whisper { encoder, mel_bands, head_width, alignment_heads, scratch };
-    Ok(Outline { context_length, speech: Some(Speech::Whisper(Arc::new(whisper))) })
+    Ok(Outline { context_length, speech: Some(Speech::Whisper(Arc::new(whisper))), decoder: None })
 }
 
 fn encode(p: &mut Builder, body: &Weights, config: &Config) -> Result<(Value, Heads)> {
     let stack = Stack::read(config, "encoder")?;
     let scratch = Heads::scratch(p, ROWS, stack.heads, stack.head_width());
     let table = match body.has("embed_positions") {
-        true => body.foreign().float_matrix("embed_positions.weight", &[ROWS, stack.width])?,
+        true => body.as_stored().float_matrix("embed_positions.weight", &[ROWS, stack.width])?,
         false => sinusoids(ROWS, stack.width)?,
     };
     // Some converters save the sinusoids too.
@@ -157,7 +157,6 @@ fn settings(source: &Source) -> Result<Config> {
         if name == "max_source_positions" && size != ROWS {
             return Err(config.error(name, format!("must be {ROWS}, which is 30 seconds")));
         }
-        source.root.export_setting(config, mlx_name, size);
         defaults.insert(name.into(), size.into());
     }
     config.only("scale_embedding", false)?;

@@ -8,7 +8,7 @@ use crate::blocks::attention::Heads;
 use crate::blocks::mlp::activation;
 use crate::blocks::norm::RmsNorms;
 use crate::source::{Media, Source};
-use kiln_checkpoint::{Config, Precision, Result, Weights};
+use kiln_checkpoint::{Config, Result, Weights};
 use kiln_program::op::{
     Attention, Elementwise, Embed, EmbedIndex, HeadNorm, Join, Norm, Operand, Projection, Rope,
     StoreKv, Visibility,
@@ -98,7 +98,7 @@ fn program(t: &mut TowerBuilder, parts: &Parts, config: &Config, shape: Shape) -
     let embedder = parts.source.root.at_any("embed_vision", &["model.embed_vision"]);
     let outputs = parts.text_config()?.with_defaults(json!({"hidden_size": 2304}));
     let shape = [outputs.size("hidden_size")?, width];
-    let projection = embedder.matrix_with(Precision::Float, "embedding_projection", &shape)?;
+    let projection = embedder.matrix("embedding_projection", &shape)?;
     let tokens = t.p.linear(normed, projection, None)?;
     t.output(0, tokens)
 }
@@ -185,10 +185,8 @@ impl Layer {
 
 fn bounds(module: &Weights, side: &str) -> Result<Activation> {
     // A bound that was never trained is infinite, which a GPU need not support.
-    let bound = |end| {
-        let stored = module.vector(&format!("{side}_{end}"), &[]);
-        stored.map(|scalar| scalar[0].clamp(f32::MIN, f32::MAX))
-    };
+    let bound =
+        |end| module.bound(&format!("{side}_{end}")).map(|bound| bound.clamp(f32::MIN, f32::MAX));
     Ok(Activation::Clamp { min: bound("min")?, max: bound("max")? })
 }
 

@@ -15,9 +15,8 @@ pub use tower::{Encoder, Layout, Piece, Reading, Size, Tower, Unfit, View, cells
 pub(crate) use {gemma4::GEMMA4, qwen::QWEN, smolvlm::SMOLVLM};
 
 use crate::source::{Media, Source};
-use kiln_checkpoint::{Config, Result, Weights};
+use kiln_checkpoint::{Config, Package, Result, Weights};
 use kiln_program::{NetworkBuilder, TokenId};
-use std::path::Path;
 
 /// Why a model takes no images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -65,7 +64,7 @@ impl TowerKind {
     pub fn find<'a>(
         &'static self,
         source: &Source<'a>,
-        folder: &Path,
+        package: &Package,
     ) -> Result<Result<Found<'a>, NoTower>> {
         let module = source.root.at_any(self.modules.0, self.modules.1);
         if source.options.text_only {
@@ -74,7 +73,7 @@ impl TowerKind {
         if !module.has("") || !source.config.has("vision_config") {
             return Ok(Err(NoTower::Weights));
         }
-        let processor = processor::find(folder)?.ok_or(NoTower::Processor);
+        let processor = package.processor()?.ok_or(NoTower::Processor);
         Ok(processor.map(|processor| Found { kind: self, module, processor }))
     }
 }
@@ -92,10 +91,7 @@ impl Found<'_> {
     ) -> Result<Tower> {
         let Self { kind, module, processor } = self;
         let parts = Parts { source, module, processor, context_length };
-        let tower = (kind.build)(&parts, network)?;
-        // As mlx-vlm does: a tower is a small part of a model, and its sight suffers from few bits.
-        parts.module.keep_as_floats();
-        Ok(tower)
+        (kind.build)(&parts, network)
     }
 }
 

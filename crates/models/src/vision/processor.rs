@@ -2,7 +2,6 @@
 
 use kiln_checkpoint::{Config, Result};
 use serde_json::json;
-use std::path::Path;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resampling {
@@ -18,16 +17,6 @@ pub struct Pixels {
     /// Each channel's level, from 0 to 255, is multiplied by its scale. Then its offset is added.
     pub scale: [f32; 3],
     pub offset: [f32; 3],
-}
-
-/// As in transformers, the newer, nested settings come before the file of their own.
-pub(super) fn find(folder: &Path) -> Result<Option<Config>> {
-    let nesting = Config::read_if_present(&folder.join("processor_config.json"))?;
-    if nesting.has("image_processor") {
-        return nesting.section("image_processor").map(Some);
-    }
-    let own = folder.join("preprocessor_config.json");
-    own.exists().then(|| Config::read(&own)).transpose()
 }
 
 impl Pixels {

@@ -7,7 +7,7 @@ use crate::blocks::encoder::{PlainMlp, kernel, layer_norm};
 use crate::blocks::linear::{Bias, affine};
 use crate::blocks::mlp::activation;
 use crate::source::Media;
-use kiln_checkpoint::{Config, Precision, Result};
+use kiln_checkpoint::{Config, Result};
 use kiln_program::op::{Embed, EmbedIndex, Join};
 use kiln_program::{NetworkBuilder, Step};
 use serde_json::json;
@@ -88,7 +88,7 @@ fn program(t: &mut TowerBuilder, parts: &Parts, config: &Config, shape: Shape) -
     let merged = t.merge(normed, Join::SideBySide)?;
     let connector = parts.source.root.at_any("connector", &["model.connector"]);
     let shape = [parts.text_config()?.size("hidden_size")?, merged.width];
-    let projection = connector.matrix_with(Precision::Float, "modality_projection.proj", &shape)?;
+    let projection = connector.matrix("modality_projection.proj", &shape)?;
     let tokens = t.p.linear(merged, projection, None)?;
     t.output(0, tokens)
 }

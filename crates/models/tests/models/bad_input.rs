@@ -1,7 +1,7 @@
 //! What cannot be run as it was meant stops the load, with its name.
 
 use crate::{assert_mentions, folder_of, load, load_folder};
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_models::Options;
 use kiln_models::fixtures::Fixture;
 use serde_json::{Value, json};
@@ -91,6 +91,29 @@ fn a_faulty_tensor_is_named() {
 }
 
 #[test]
+fn a_weight_that_is_not_finite_is_named_when_it_is_read() {
+    for (family, name) in [
+        ("llama", "model.layers.1.mlp.up_proj.weight"),
+        ("llama", "model.norm.weight"),
+        ("lfm2_mlx", "model.layers.0.feed_forward.w2.scales"),
+        ("qwen3_moe", "model.layers.0.mlp.experts.1.up_proj.weight"),
+    ] {
+        for number in [f32::NAN, f32::NEG_INFINITY] {
+            let mut fixture = Fixture::named(family);
+            fixture.tensors.get_mut(name).expect(name).mean = number;
+            let read_all = |model: kiln_models::Model| {
+                let matrices = model.network.matrices();
+                Ok(matrices
+                    .iter()
+                    .try_for_each(|matrix| matrix.read(0..matrix.rows()).map(drop))?)
+            };
+            let module = name.rsplit_once('.').unwrap().0;
+            assert_mentions(load(&fixture).and_then(read_all), &[module, "corrupt"]);
+        }
+    }
+}
+
+#[test]
 fn codes_must_have_the_declared_format() {
     let mut fixture = Fixture::named("lfm2_mlx");
     fixture.config["quantization"]["bits"] = 8.into();
@@ -121,7 +144,7 @@ fn a_damaged_file_is_named() {
 
 #[test]
 fn a_context_past_the_model_gives_both_lengths() {
-    let checkpoint = Checkpoint::open(folder_of(&Fixture::named("llama")).path()).unwrap();
+    let package = Package::open(folder_of(&Fixture::named("llama")).path()).unwrap();
     let options = Options { max_context: Some(5000), ..Options::default() };
-    assert_mentions(kiln_models::build(&checkpoint, &options), &["5000", "4096"]);
+    assert_mentions(kiln_models::build(&package, &options), &["5000", "4096"]);
 }

@@ -1,7 +1,7 @@
 //! Each family against the answers of transformers and mlx-lm.
 
 use crate::{error_of, folder_of, load};
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_models::Options;
 use kiln_models::fixtures::{Fixture, Recipe};
 use kiln_program::op::Op;
@@ -75,9 +75,9 @@ fn a_stored_head_overrules_a_tie_only_if_it_differs() {
 }
 
 fn with_context(fixture: &Fixture, max_context: Option<usize>) -> (usize, Network) {
-    let checkpoint = Checkpoint::open(folder_of(fixture).path()).unwrap();
+    let package = Package::open(folder_of(fixture).path()).unwrap();
     let model =
-        kiln_models::build(&checkpoint, &Options { max_context, ..Options::default() }).unwrap();
+        kiln_models::build(&package, &Options { max_context, ..Options::default() }).unwrap();
     (model.context_length, model.network)
 }
 

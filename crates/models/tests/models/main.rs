@@ -3,7 +3,7 @@ mod families;
 mod quantize;
 mod shapes;
 
-use kiln_checkpoint::{Checkpoint, Result};
+use kiln_checkpoint::{Package, Result};
 use kiln_models::fixtures::{Fixture, run};
 use kiln_models::{Model, Options};
 use kiln_program::reference::ReferenceDevice;
@@ -17,7 +17,7 @@ fn folder_of(fixture: &Fixture) -> TempDir {
 }
 
 fn load_folder(folder: &Path) -> Result<Model> {
-    kiln_models::build(&Checkpoint::open(folder)?, &Options::default())
+    kiln_models::build(&Package::open(folder)?, &Options::default())
 }
 
 /// The folder may go at once, as the model keeps its files open.

@@ -1,5 +1,5 @@
 use crate::{assert_mentions, folder_of, load_folder, run};
-use kiln_checkpoint::{Checkpoint, Error, Mode, Progress, Quantization, Result};
+use kiln_checkpoint::{Error, Mode, Package, Progress, Quantization, Result};
 use kiln_models::fixtures::Fixture;
 use kiln_program::reference::ReferenceDevice;
 use serde_json::{Map, Value, json};
@@ -16,7 +16,7 @@ fn quantize_with(
 ) -> Result<()> {
     let (source, quantization) =
         (folder_of(fixture), Quantization::new(Mode::Affine, Some(bits), None)?);
-    kiln_models::quantize(&Checkpoint::open(source.path())?, out, quantization, progress)
+    kiln_models::quantize(&Package::open(source.path())?, out, quantization, progress)
 }
 
 fn quantize(fixture: &Fixture, out: &Path, bits: usize) -> Result<()> {
@@ -96,7 +96,7 @@ fn a_failure_leaves_nothing() {
 #[test]
 fn what_a_killed_run_left_is_cleared() {
     let scratch = tempfile::tempdir().unwrap();
-    fs::create_dir(scratch.path().join(".out.partial")).unwrap();
+    fs::create_dir_all(scratch.path().join(".out.partial/additional_chat_templates")).unwrap();
     fs::write(scratch.path().join(".out.partial/model.safetensors"), "half").unwrap();
     quantize(&Fixture::named("llama"), &scratch.path().join("out"), 4).unwrap();
     assert_eq!(names_in(scratch.path()), ["out"]);

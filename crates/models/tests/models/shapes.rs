@@ -1,6 +1,6 @@
 //! Bare shapes with random weights, as benchmarks use them.
 
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_models::Options;
 use kiln_models::fixtures::Fixture;
 use kiln_models::fixtures::run::Runner;
@@ -18,8 +18,8 @@ fn shape(name: &str) -> Value {
 fn network_of(config: &Value) -> Network {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, config.to_string()).unwrap();
-    let checkpoint = Checkpoint::random(file.path()).unwrap();
-    kiln_models::build(&checkpoint, &Options::default()).unwrap().network
+    let package = Package::random(file.path()).unwrap();
+    kiln_models::build(&package, &Options::default()).unwrap().network
 }
 
 /// The published models have 0.6, 8.2 and 34.7 billion weights, not counting towers.

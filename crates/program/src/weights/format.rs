@@ -1,6 +1,6 @@
 //! How a row of a matrix is stored, exactly as in MLX and Hugging Face checkpoints.
 
-use super::minifloat::{E2M1, e4m3, e8m0};
+use super::minifloat::{E2M1, E4M3_NAN, E8M0_NAN, e4m3, e8m0};
 use half::{bf16, f16};
 use std::fmt;
 
@@ -22,6 +22,21 @@ impl FloatType {
             Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
             Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
             Self::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
+        }
+    }
+
+    /// Whether a little-endian array holds no NaN and no infinity.
+    pub fn all_finite(self, bytes: &[u8]) -> bool {
+        // Folding, unlike stopping early, can be vectorized.
+        let halves = |exponent: u16| {
+            let numbers = bytes.as_chunks().0.iter().map(|&half| u16::from_le_bytes(half));
+            numbers.fold(true, |finite, bits| finite & (bits & exponent != exponent))
+        };
+        match self {
+            Self::F32 => (bytes.as_chunks().0.iter())
+                .fold(true, |finite, &word| finite & f32::from_le_bytes(word).is_finite()),
+            Self::F16 => halves(0x7c00),
+            Self::Bf16 => halves(0x7f80),
         }
     }
 
@@ -101,6 +116,18 @@ impl Format {
             (Self::Affine { group, scale_type, .. }, _) => columns / group * scale_type.bytes(),
             (Self::Float(_), _) | (_, Plane::Biases) => 0,
             (_, Plane::Scales) => columns / self.group(),
+        }
+    }
+
+    /// Whether some rows of a plane hold no NaN and no infinity.
+    pub fn all_finite(self, plane: Plane, bytes: &[u8]) -> bool {
+        let lacks = |nan: u8| bytes.iter().fold(true, |lacks, byte| lacks & (byte & nan != nan));
+        match (self, plane) {
+            (Self::Float(float), _) => float.all_finite(bytes),
+            (Self::Mxfp8, Plane::Codes) | (Self::Nvfp4, Plane::Scales) => lacks(E4M3_NAN),
+            (_, Plane::Codes) => true,
+            (Self::Affine { scale_type, .. }, _) => scale_type.all_finite(bytes),
+            _ => lacks(E8M0_NAN),
         }
     }
 

@@ -1,8 +1,8 @@
 //! A matrix that knows its shape and format, and reads its rows only when asked.
 
 use super::{FloatType, Format, Plane};
-use crate::Result;
 use crate::error::require;
+use crate::{Error, Result};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,6 +29,7 @@ pub struct Matrix {
     columns: usize,
     format: Format,
     source: Arc<dyn RowSource>,
+    must_be_finite: bool,
 }
 
 impl Matrix {
@@ -44,7 +45,15 @@ impl Matrix {
         let whole_groups = columns.is_multiple_of(format.group());
         require!(whole_groups, Shape, "{name} has {columns} columns, which {format} cannot hold");
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { id, name: name.into(), rows, columns, format, source: Arc::new(source) })
+        Ok(Self {
+            id,
+            name: name.into(),
+            rows,
+            columns,
+            format,
+            source: Arc::new(source),
+            must_be_finite: false,
+        })
     }
 
     /// A matrix of numbers that are already in memory.
@@ -57,6 +66,12 @@ impl Matrix {
             Ok(())
         };
         Self::new(name, shape, Format::Float(FloatType::F32), read)
+    }
+
+    /// The same matrix, of which reading a NaN or an infinity is an error.
+    #[must_use]
+    pub fn finite(self) -> Self {
+        Self { must_be_finite: true, ..self }
     }
 
     /// The same for clones and for nothing else, so that a tied weight is loaded once.
@@ -93,7 +108,18 @@ impl Matrix {
     pub fn read_plane(&self, plane: Plane, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         let fits = rows.end <= self.rows && out.len() == rows.len() * self.row_bytes(plane);
         require!(fits, Shape, "rows {rows:?} of {} do not fit their buffer", self.name);
-        if out.is_empty() { Ok(()) } else { self.source.read(plane, rows, out) }
+        if !out.is_empty() {
+            self.source.read(plane, rows, out)?;
+        }
+        self.check(plane, out)
+    }
+
+    fn check(&self, plane: Plane, bytes: &[u8]) -> Result<()> {
+        if !self.must_be_finite || self.format.all_finite(plane, bytes) {
+            return Ok(());
+        }
+        let cause = "it holds NaN or an infinity, so its file is corrupt".into();
+        Err(Error::Weight { name: format!("the tensor `{}`", self.name), cause })
     }
 
     /// Reads all planes of some rows. Take a large matrix a few megabytes at a time.

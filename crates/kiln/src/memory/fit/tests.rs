@@ -1,5 +1,5 @@
 use super::*;
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_program::KvFormat;
 use kiln_program::reference::ReferenceDevice;
 
@@ -18,8 +18,8 @@ fn plan_with(
     allowances: fn(u64) -> u64,
 ) -> Result<MemoryPlan> {
     let path = format!("{}/../../shapes/{shape}.json", env!("CARGO_MANIFEST_DIR"));
-    let checkpoint = Checkpoint::random(path.as_ref()).unwrap();
-    let built = crate::load::build(&checkpoint, &crate::LoadOptions::default()).unwrap();
+    let package = Package::random(path.as_ref()).unwrap();
+    let built = crate::load::build(&package, &crate::LoadOptions::default()).unwrap();
     let demand = Demand {
         device: &ReferenceDevice,
         network: &built.network,

@@ -3,7 +3,7 @@
 use crate::speech::Language;
 use crate::{Error, Result};
 use kiln_chat::Tokenizer;
-use kiln_checkpoint::Checkpoint;
+use kiln_checkpoint::Package;
 use kiln_program::TokenId;
 
 /// The repositories that hold the three published tokenizers, by their size.
@@ -41,7 +41,7 @@ pub(crate) fn original(vocabulary: usize) -> Option<&'static str> {
 }
 
 impl Tokens {
-    pub fn read(checkpoint: &Checkpoint, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
+    pub fn read(package: &Package, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
         let find = |name: &str| {
             let id = tokenizer.token_id(&format!("<|{name}|>"));
             id.filter(|&id| (id as usize) < vocabulary).map(TokenId)
@@ -51,7 +51,7 @@ impl Tokens {
                 || Error::Load(format!("tokenizer.json lacks Whisper's token <|{name}|>"));
             find(name).ok_or_else(lacking)
         };
-        let (generation, config) = (checkpoint.generation_config(), checkpoint.config());
+        let (generation, config) = (package.generation_config(), package.config());
         let listed = |key, otherwise: Vec<usize>| -> Result<Vec<usize>> {
             let holder = if generation.has(key) { generation } else { config };
             let tokens = holder.optional(key).map_err(Error::load)?.unwrap_or(otherwise);

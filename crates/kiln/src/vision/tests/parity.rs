@@ -1,7 +1,7 @@
 //! From image files to log-probabilities, against transformers and mlx-vlm.
 
 use super::*;
-use kiln_checkpoint::{Checkpoint, Mode, Quantization};
+use kiln_checkpoint::{Mode, Package, Quantization};
 use std::ops::ControlFlow;
 
 const FAMILIES: [&str; 6] =
@@ -124,10 +124,9 @@ fn images_are_known_by_their_pixels() {
 fn a_quantized_copy_keeps_its_tower() -> Result<()> {
     for fixture in FAMILIES.map(Fixture::named) {
         let folder = fixture.write();
-        let (checkpoint, out) = (Checkpoint::open(folder.path()).unwrap(), folder.path().join("8"));
+        let (package, out) = (Package::open(folder.path()).unwrap(), folder.path().join("8"));
         let eight_bits = Quantization::new(Mode::Affine, Some(8), None).unwrap();
-        kiln_models::quantize(&checkpoint, &out, eight_bits, &|_| ControlFlow::Continue(()))
-            .unwrap();
+        kiln_models::quantize(&package, &out, eight_bits, &|_| ControlFlow::Continue(())).unwrap();
         let model = Model::load(out.to_str().unwrap(), &on(Device::Reference))?;
         assert_matches(&fixture, TWO_IMAGES, &ask(&model, &chat(TWO_IMAGES))?, 0.1);
     }

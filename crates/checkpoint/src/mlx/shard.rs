@@ -1,9 +1,9 @@
 //! Writes one safetensors file, a few megabytes of a tensor at a time.
 
 use super::encode::encode;
+use crate::Result;
 use crate::error::AtPath;
 use crate::weights::plane_layout;
-use crate::{Error, Result};
 use kiln_program::{Format, Matrix, Plane};
 use serde_json::json;
 use std::fs::File;
@@ -48,9 +48,6 @@ impl Entry {
             return Ok(block.planes);
         }
         let (numbers, mut planes) = (block.decode(), Default::default());
-        if !numbers.iter().all(|number| number.is_finite()) {
-            return Err(Error::tensor(self.source.name(), "holds NaN or an infinity"));
-        }
         encode(self.format, &numbers, &mut planes);
         Ok(planes)
     }

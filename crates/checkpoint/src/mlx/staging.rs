@@ -26,7 +26,9 @@ impl Staging {
             return Err(Error::file(target, "is being written by another process"));
         }
         for stale in fs::read_dir(&folder).at(&folder)?.flatten() {
-            fs::remove_file(stale.path()).at(&stale.path())?;
+            let path = stale.path();
+            let is_folder = stale.file_type().at(&path)?.is_dir();
+            if is_folder { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }.at(&path)?;
         }
         Ok(Self { folder, target: target.into(), published: false, _lock: lock })
     }

@@ -5,32 +5,72 @@ mod shard;
 mod staging;
 
 use crate::error::AtPath;
-use crate::weights::{Content, Export};
-use crate::{Error, Precision, Progress, Quantization, Result, Weights, files};
+use crate::weights::{Content, Loaded};
+use crate::{Config, Error, Package, Progress, Quantization, Result, Weights, files};
 use kiln_program::{FloatType, Format, Matrix};
 use serde_json::{Map, Value, json};
 use shard::Entry;
 use staging::Staging;
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::Path;
 
 /// As in mlx-lm.
 const SHARD_BYTES: u64 = 5 << 30;
 
-impl Weights<'_> {
-    /// Writes all that was loaded so far to the new folder `out`. If `progress` breaks off, or
-    /// anything fails, nothing is left.
-    pub fn write_quantized(
+/// How a matrix is quantized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// As the user asks.
+    Usual,
+    /// To 8 bits, as MLX does with routers.
+    Fine,
+    /// Not at all, because MLX has no quantized form of that module.
+    Float,
+}
+
+/// A checkpoint that is about to be written.
+pub struct Export<'a> {
+    package: &'a Package,
+    tensors: BTreeMap<String, Loaded>,
+    config: Value,
+}
+
+impl<'a> Export<'a> {
+    /// Takes all that was loaded through `weights`.
+    pub fn new(package: &'a Package, weights: &Weights) -> Self {
+        Self {
+            package,
+            tensors: weights.loaded(),
+            config: package.config().fields().clone().into(),
+        }
+    }
+
+    /// Of the first tensor whose name has that ending.
+    pub fn shape(&self, ending: &str) -> Option<&[usize]> {
+        let found = self.tensors.iter().find(|(name, _)| name.ends_with(ending));
+        found.map(|(_, tensor)| tensor.shape.as_slice())
+    }
+
+    /// Sets a field in one `section` of the config.
+    pub fn set(&mut self, section: &Config, key: &str, value: impl Into<Value>) {
+        section.path().iter().fold(&mut self.config, |object, key| &mut object[key])[key] =
+            value.into();
+    }
+
+    /// Writes the new folder `out`. If `progress` breaks off, or anything fails, nothing is left.
+    pub fn write(
         &self,
         out: &Path,
         quantization: Quantization,
+        precision_of: &dyn Fn(&str) -> Precision,
         progress: &dyn Fn(Progress) -> ControlFlow<()>,
     ) -> Result<()> {
-        let source = self.checkpoint.folder();
-        if self.checkpoint.declared.default.is_some() {
+        let source = self.package.path();
+        if self.package.is_quantized() {
             return Err(Error::file(source, "is already quantized; start from the original model"));
         }
-        let entries = self.entries(quantization)?;
+        let entries = self.entries(quantization, precision_of)?;
         let staging = Staging::begin(out)?;
         write_shards(&staging.folder, &entries, progress)?;
         write_json(&staging.folder.join(files::CONFIG), &self.config_json(&entries, quantization))?;
@@ -48,23 +88,28 @@ impl Weights<'_> {
         staging.publish()
     }
 
-    fn entries(&self, quantization: Quantization) -> Result<Vec<Entry>> {
-        let exports = &self.ledger.borrow().exports;
-        let float_of = |export: &Export| match &export.content {
+    fn entries(
+        &self,
+        quantization: Quantization,
+        precision_of: &dyn Fn(&str) -> Precision,
+    ) -> Result<Vec<Entry>> {
+        let float_of = |tensor: &Loaded| match &tensor.content {
             Content::Vector(_, float) => *float,
-            Content::Matrix(..) => None,
+            Content::Matrix(_) | Content::Floats(_) => None,
         };
-        let usual_float = exports.values().find_map(float_of).unwrap_or(FloatType::Bf16);
+        let usual_float = self.tensors.values().find_map(float_of).unwrap_or(FloatType::Bf16);
         let (mut entries, mut fitting, mut misfits) = (Vec::new(), 0, 0);
-        for (name, Export { shape, content }) in exports {
+        for (name, Loaded { shape, content }) in &self.tensors {
             let (source, format) = match content {
                 Content::Vector(vector, float) => {
                     let source = Matrix::from_f32(name, [1, vector.len()], vector.to_vec())?;
                     (source, Format::Float(float.unwrap_or(usual_float)))
                 }
-                Content::Matrix(matrix, precision) => {
-                    let format = target_format(matrix, *precision, quantization);
-                    if *precision == Precision::Usual {
+                Content::Floats(matrix) => (matrix.clone(), matrix.format()),
+                Content::Matrix(matrix) => {
+                    let precision = precision_of(name);
+                    let format = target_format(matrix, precision, quantization);
+                    if precision == Precision::Usual {
                         *if format.is_some() { &mut fitting } else { &mut misfits } += 1;
                     }
                     (matrix.clone(), format.unwrap_or(matrix.format()))
@@ -89,10 +134,7 @@ impl Weights<'_> {
                 declared[entry.module()] = own.to_json();
             }
         }
-        let mut config = Value::Object(self.checkpoint.config().fields().clone());
-        for (path, value) in &self.ledger.borrow().settings {
-            *path.iter().fold(&mut config, |object, key| &mut object[key]) = value.clone();
-        }
+        let mut config = self.config.clone();
         config["quantization"] = declared.clone();
         config["quantization_config"] = declared;
         config
