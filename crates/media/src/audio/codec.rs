@@ -18,6 +18,8 @@ pub(super) struct Codec {
     interleaved: Vec<f32>,
     /// The start of a frame that the next packet completes.
     unmixed: Vec<f32>,
+    /// The recent energy of the sum of a stereo pair, and of its difference.
+    pair_energy: [f64; 2],
 }
 
 enum Decoder {
@@ -39,11 +41,28 @@ impl Codec {
             let head = parameters.extra_data.as_deref().unwrap_or_default();
             Decoder::Opus(Box::new(Opus::new(head)?))
         } else {
+            let channels = parameters.channels.as_ref().map_or(0, |channels| channels.count());
+            if parameters.codec == CODEC_ID_AAC && channels > 2 {
+                return Err(Error::Unsupported(format!("AAC with {channels} channels")));
+            }
             let codecs = symphonia::default::get_codecs();
             let parameters = aac_core(parameters).unwrap_or_else(|| parameters.clone());
             Decoder::Other(codecs.make_audio_decoder(&parameters, &Default::default())?)
         };
-        Ok(Self { decoder, folded_channels, interleaved: Vec::new(), unmixed: Vec::new() })
+        Ok(Self {
+            decoder,
+            folded_channels,
+            interleaved: Vec::new(),
+            unmixed: Vec::new(),
+            pair_energy: [0.0; 2],
+        })
+    }
+
+    /// For a track whose edit list skips the encoder's warm-up.
+    pub fn keep_warm_up(&mut self) {
+        if let Decoder::Opus(opus) = &mut self.decoder {
+            opus.warm_up = 0;
+        }
     }
 
     /// Replaces `mono` with the packet's samples, and returns their rate.
@@ -63,6 +82,9 @@ impl Codec {
             return Err(Error::Damaged("its samples are not numbers".into()));
         }
         let channels = channels * self.folded_channels;
+        if channels == 2 {
+            self.right_the_polarity();
+        }
         // Some programs write floats on the scale of integers. Beyond that, a square overflows.
         let mix = |frame: &[f32]| (frame.iter().sum::<f32>() / channels as f32).clamp(-1e10, 1e10);
         mono.clear();
@@ -70,6 +92,23 @@ impl Codec {
         mono.extend(self.unmixed.chunks_exact(channels).map(mix));
         self.unmixed.drain(..mono.len() * channels);
         Ok(rate / self.folded_channels)
+    }
+
+    /// A miswired cable inverts one channel of a pair, and their average is then silence.
+    fn right_the_polarity(&mut self) {
+        /// What is left of the energies after each frame: they span about a second.
+        const MEMORY: f64 = 1.0 - 1.0 / 48_000.0;
+        /// Unrelated channels give 1, and even a wide recording stays far below this.
+        const INVERTED: f64 = 25.0;
+        let ([sum, difference], frames) =
+            (&mut self.pair_energy, self.interleaved.as_chunks_mut().0);
+        for &mut [left, right] in &mut *frames {
+            *sum = *sum * MEMORY + f64::from(left + right).powi(2);
+            *difference = *difference * MEMORY + f64::from(left - right).powi(2);
+        }
+        if *difference > INVERTED * *sum {
+            frames.iter_mut().for_each(|[_, right]| *right = -*right);
+        }
     }
 }
 
@@ -100,8 +139,8 @@ impl Opus {
         };
         let table = match (fixed[18], fixed[9]) {
             (_, 0) => None,
-            // A mono decoder mixes a stereo stream down by itself.
-            (0, _) => ChannelMappingTable::parse(1, 1, &[1, 0, 0]),
+            (0, 1) => ChannelMappingTable::parse(1, 1, &[1, 0, 0]),
+            (0, _) => ChannelMappingTable::parse(1, 2, &[1, 1, 0, 1]),
             (family, channels) => ChannelMappingTable::parse(family, channels, mapping),
         };
         let table = table.ok_or_else(bad_head)?;

@@ -1,12 +1,16 @@
 //! Finds the audio packets in a file, whatever its container.
 
 use super::codec::Codec;
-use super::source::{Readable, Source};
+use super::edits::Edit;
+use super::source::{Readable, Soundtrack, Source};
 use super::{Error, MAX_HOURS, Result};
 use symphonia::core::codecs::audio::AudioCodecParameters;
-use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
+use symphonia::core::codecs::audio::well_known::{
+    CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3, CODEC_ID_OPUS,
+};
 use symphonia::core::errors::Error as Cause;
 use symphonia::core::formats::probe::Hint;
+use symphonia::core::formats::well_known::{FORMAT_ID_ISOMP4, FORMAT_ID_MKV};
 use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::packet::Packet;
@@ -19,6 +23,7 @@ pub(super) struct Container<'a> {
     reader: Box<dyn FormatReader + 'a>,
     track: Track,
     folded_channels: usize,
+    soundtrack: Option<Soundtrack>,
     pub has_signature: bool,
 }
 
@@ -30,14 +35,18 @@ pub(super) enum Item {
 
 /// What a pass over all packets shows, without decoding any.
 pub(super) struct Survey {
+    /// From `start` to the end of the audio.
     pub seconds: f64,
+    /// The time at which the earliest track starts, if a packet's time says when it plays.
+    pub start: Option<f64>,
     /// Whether the header's length is right, so that what lies past it is padding.
     pub ends_as_declared: bool,
 }
 
 impl<'a> Container<'a> {
     pub fn open(file: impl Readable + 'a) -> Result<Self> {
-        let source = Source::new(file)?;
+        let mut source = Source::new(file)?;
+        let soundtrack = source.soundtrack.take();
         let Source { has_signature, folded_channels, .. } = source;
         let stream = MediaSourceStream::new(Box::new(source), Default::default());
         let probe = symphonia::default::get_probe();
@@ -48,15 +57,50 @@ impl<'a> Container<'a> {
             Cause::Unsupported(cause) if cause.contains("probe") => Error::CutShort,
             cause => cause.into(),
         })?;
-        Ok(Self { track: audio_track(&*reader)?, reader, folded_channels, has_signature })
+        let track = match &soundtrack {
+            Some(Soundtrack { id, .. }) => reader.tracks().iter().find(|track| track.id == *id),
+            None => reader.default_track(TrackType::Audio),
+        };
+        let track = track.cloned().ok_or(Error::NoAudio)?;
+        Ok(Self { track, reader, folded_channels, soundtrack, has_signature })
+    }
+
+    pub fn edits(&self) -> &[Edit] {
+        self.soundtrack.as_ref().map_or(&[], |soundtrack| &soundtrack.edits)
+    }
+
+    /// When a packet of the audio track starts, in seconds.
+    pub fn time(&self, packet: &Packet) -> f64 {
+        packet.pts.get() as f64 * self.track.time_base.map_or(0.0, tick_seconds)
     }
 
     pub fn codec(&self) -> Result<Codec> {
-        Codec::new(self.parameters()?, self.folded_channels)
+        let parameters = self.parameters()?;
+        let is_known =
+            symphonia::default::get_codecs().get_audio_decoder(parameters.codec).is_some();
+        if !is_known && parameters.codec != CODEC_ID_OPUS && self.soundtrack.is_some() {
+            return Err(self.unknown_codec());
+        }
+        let mut codec = Codec::new(parameters, self.folded_channels)?;
+        if self.edits().iter().any(|edit| matches!(edit, Edit::Media(span) if span.start > 0.0)) {
+            codec.keep_warm_up();
+        }
+        Ok(codec)
     }
 
     fn parameters(&self) -> Result<&AudioCodecParameters> {
-        self.track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or(Error::NoAudio)
+        self.track
+            .codec_params
+            .as_ref()
+            .and_then(|codec| codec.audio())
+            .ok_or_else(|| self.unknown_codec())
+    }
+
+    fn unknown_codec(&self) -> Error {
+        match &self.soundtrack {
+            Some(Soundtrack { codec, .. }) => Error::Unsupported(format!("the codec {codec}")),
+            None => Error::NoAudio,
+        }
     }
 
     /// The next item of the audio track.
@@ -75,6 +119,7 @@ impl<'a> Container<'a> {
         // Of the chained streams before this one, of its audio, and of its longest track.
         let (mut earlier, mut audio, mut longest) = (0.0, 0.0, 0.0f64);
         let (mut first, mut packets, mut held) = (None, 0u64, 0.0);
+        let mut earliest = f64::INFINITY;
         while let Some(item) = self.next_of_any_track()? {
             let Item::Packet(packet) = item else {
                 (earlier, audio, first) = (earlier + audio, 0.0, None);
@@ -84,7 +129,7 @@ impl<'a> Container<'a> {
             let tick = track.and_then(|track| track.time_base).map_or(0.0, tick_seconds);
             let start = packet.pts.get() as f64 * tick;
             let end = start + packet.block_dur().get() as f64 * tick;
-            longest = longest.max(end);
+            (earliest, longest) = (earliest.min(start), longest.max(end));
             if packet.track_id == self.track.id {
                 // A piece of a broadcast does not start at zero.
                 (audio, packets) = (end - *first.get_or_insert(start), packets + 1);
@@ -105,13 +150,19 @@ impl<'a> Container<'a> {
             return Err(Error::Damaged(format!("{:.1} seconds are lost", audio - held)));
         }
         let ends_as_declared = declared.is_some_and(|declared| audio < declared + SLACK);
-        Ok(Survey { seconds: earlier + audio, ends_as_declared })
+        let has_clock =
+            [FORMAT_ID_ISOMP4, FORMAT_ID_MKV].contains(&self.reader.format_info().format);
+        let start = has_clock.then_some(earliest);
+        let delay = start.zip(first).map_or(0.0, |(start, first)| first - start);
+        Ok(Survey { seconds: earlier + delay + audio, start, ends_as_declared })
     }
 
     fn declared_seconds(&self) -> Result<Option<f64>> {
         // Without an encoder's tag, the length of an MP3 is only a guess from its first frames.
-        let is_guess = self.parameters()?.codec == CODEC_ID_MP3 && self.track.delay.is_none()
-            || self.reader.format_info().short_name == "aac";
+        let is_mpeg =
+            [CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3].contains(&self.parameters()?.codec);
+        let is_guess =
+            is_mpeg && self.track.delay.is_none() || self.reader.format_info().short_name == "aac";
         let seconds = |base: Option<TimeBase>, ticks: Option<Duration>| {
             Some(tick_seconds(base?) * ticks?.get() as f64)
         };
@@ -131,15 +182,12 @@ impl<'a> Container<'a> {
             Err(Some(Error::CutShort)) => Ok(None),
             Err(Some(error)) => Err(error),
             Err(None) => {
-                self.track = audio_track(&*self.reader)?;
+                let track = self.reader.default_track(TrackType::Audio);
+                self.track = track.cloned().ok_or(Error::NoAudio)?;
                 Ok(Some(Item::NewStream))
             }
         }
     }
-}
-
-fn audio_track(reader: &dyn FormatReader) -> Result<Track> {
-    reader.default_track(TrackType::Audio).cloned().ok_or(Error::NoAudio)
 }
 
 fn tick_seconds(base: TimeBase) -> f64 {

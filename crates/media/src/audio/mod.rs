@@ -3,8 +3,11 @@
 mod align;
 mod codec;
 mod container;
+mod edits;
 mod loudness;
+mod matroska;
 mod mel;
+mod mp4;
 mod recording;
 mod resample;
 mod source;

@@ -2,6 +2,7 @@
 
 use super::codec::Codec;
 use super::container::{Container, Item, Survey};
+use super::edits::Playlist;
 use super::resample::Resampler;
 use super::{Error, MAX_HOURS, RATE, Readable, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,6 +11,9 @@ use symphonia::core::units::Duration;
 /// So many packets may be bad, and one in a hundred more. An MP3 that was cut from a longer one
 /// starts with a few.
 const BAD_PACKETS: usize = 8;
+
+/// A packet that is this many seconds late follows a gap. Less is the drift of a clock.
+const SHORTEST_GAP: f64 = 0.2;
 
 const SHORTEST: usize = RATE / 10;
 
@@ -20,7 +24,14 @@ pub struct Recording {
     resampler: Option<Resampler>,
     /// The latest packet, at its own rate.
     packet: Vec<f32>,
-    /// Decoded, and not yet skipped.
+    /// The silence that is still to come before it, at that rate; none once it has gone in.
+    gap: Option<usize>,
+    /// The seconds that have gone into the resampler.
+    clock: f64,
+    /// What has come out of it, and has yet to pass the playlist.
+    track: Vec<f32>,
+    playlist: Playlist,
+    /// Played, and not yet skipped.
     samples: Vec<f32>,
     position: usize,
     ended: bool,
@@ -37,14 +48,22 @@ impl Recording {
         let opened = guarded(|| {
             let first_look = Container::open(&mut file)?;
             has_signature = first_look.has_signature;
-            let survey = first_look.survey()?;
-            let container = Container::open(file)?;
+            let (mut survey, container) = (first_look.survey()?, Container::open(file)?);
+            let playlist = Playlist::new(container.edits())?;
+            survey.seconds = playlist.seconds(survey.seconds);
+            if survey.seconds > (MAX_HOURS * 3600 + 1) as f64 {
+                return Err(Error::TooLong);
+            }
             let mut recording = Self {
                 codec: container.codec()?,
                 container,
                 survey,
                 resampler: None,
                 packet: Vec::new(),
+                gap: None,
+                clock: 0.0,
+                track: Vec::new(),
+                playlist,
                 samples: Vec::new(),
                 position: 0,
                 ended: false,
@@ -79,13 +98,21 @@ impl Recording {
     /// The next samples, of which there are fewer than `count` only at the end.
     pub fn peek(&mut self, count: usize) -> Result<&[f32]> {
         guarded(|| {
-            while self.samples.len() < count && !self.ended {
-                self.decode_more()?;
+            while self.samples.len() < count && !self.playlist.is_over() {
+                if self.playlist.play(&mut self.track, &mut self.samples) {
+                    continue;
+                }
+                match self.gap {
+                    Some(gap) => self.resample_more(gap),
+                    None if self.ended => break,
+                    None => self.decode_more()?,
+                }
             }
             Ok(())
         })?;
         // The timestamps that the survey went by may understate what the packets hold.
-        if self.position + self.samples.len() > (MAX_HOURS * 3600 + 1) * RATE {
+        let longest = (MAX_HOURS * 3600 + 1) * RATE;
+        if self.position + self.samples.len() > longest {
             return Err(Error::TooLong);
         }
         Ok(&self.samples[..count.min(self.samples.len())])
@@ -134,15 +161,30 @@ impl Recording {
                 self.packet.fill(0.0);
             }
         }
-        if let Some(resampler) = &mut self.resampler {
-            resampler.push(&self.packet, &mut self.samples);
+        let due = self.survey.start.map(|start| self.container.time(&packet) - start);
+        let late = due.map(|due| due - self.clock).filter(|&late| late > SHORTEST_GAP);
+        if self.clock + late.unwrap_or(0.0) > (MAX_HOURS * 3600 + 1) as f64 {
+            return Err(Error::TooLong);
         }
+        let rate = self.resampler.as_ref().map(|resampler| resampler.rate as f64);
+        self.gap = rate.map(|rate| (late.unwrap_or(0.0) * rate) as usize);
         Ok(())
+    }
+
+    /// Takes a piece of the gap, which may be long, or else the packet after it.
+    fn resample_more(&mut self, gap: usize) {
+        let silence = vec![0.0; gap.min(RATE)];
+        let samples = if gap > 0 { &silence } else { &self.packet };
+        self.gap = (gap > 0).then(|| gap - silence.len());
+        if let Some(resampler) = &mut self.resampler {
+            resampler.push(samples, &mut self.track);
+            self.clock += samples.len() as f64 / resampler.rate as f64;
+        }
     }
 
     fn flush(&mut self) {
         if let Some(resampler) = self.resampler.take() {
-            resampler.finish(&mut self.samples);
+            resampler.finish(&mut self.track);
         }
     }
 }

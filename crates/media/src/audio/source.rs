@@ -1,5 +1,6 @@
 //! A file's bytes, with the mends and checks that a demuxer does not make.
 
+use super::edits::Edit;
 use super::{Error, Result};
 use std::io::{self, Read, Seek, SeekFrom};
 use symphonia::core::io::MediaSource;
@@ -16,16 +17,27 @@ pub trait Readable: Read + Seek + Send + Sync {}
 
 impl<T: Read + Seek + Send + Sync> Readable for T {}
 
+/// The audio track that a player would take.
+pub(super) struct Soundtrack {
+    pub id: u32,
+    /// The container's name for its codec.
+    pub codec: String,
+    /// Empty if it plays whole, from the start.
+    pub edits: Vec<Edit>,
+}
+
 pub(super) struct Source<R> {
     reader: R,
-    length: u64,
+    pub length: u64,
     position: u64,
     /// Bytes to show in place of those at an offset.
-    mends: Vec<(u64, [u8; 4])>,
+    pub mends: Vec<(u64, [u8; 4])>,
     /// Whether it starts as one of the containers does, and so is audio even if it cannot be read.
     pub has_signature: bool,
     /// So many channels are shown as one, at as many times the rate.
     pub folded_channels: usize,
+    /// Of a container that may hold several.
+    pub soundtrack: Option<Soundtrack>,
 }
 
 impl<R: Readable> Source<R> {
@@ -41,13 +53,20 @@ impl<R: Readable> Source<R> {
             mends: Vec::new(),
             has_signature: true,
             folded_channels: 1,
+            soundtrack: None,
         };
         match &source.bytes_at(0, 12)?[..] {
             [b'R', b'I', b'F', b'F', .., b'W', b'A', b'V', b'E']
             | [b'R', b'F', b'6', b'4', .., b'W', b'A', b'V', b'E'] => source.mend_wav()?,
             [b'O', b'g', b'g', b'S', ..] => source.check_last_ogg_page()?,
-            [_, _, _, _, b'f', b't', b'y', b'p', ..] => source.check_mp4_boxes()?,
-            [0x1a, 0x45, 0xdf, 0xa3, ..] => source.check_webm_elements()?,
+            [_, _, _, _, b'f', b't', b'y', b'p', ..] => {
+                source.soundtrack = Some(source.choose_mp4_track()?)
+            }
+            [0x1a, 0x45, 0xdf, 0xa3, ..] => source.soundtrack = source.choose_matroska_track()?,
+            // ffmpeg writes this by default. The standard forbids it, and the demuxer sees no frames.
+            [0xff, 0xfc | 0xfd, 0xb0..=0xef, 0xc0..=0xff, ..] => {
+                return Err(Error::Unsupported("mono MP2 above 192 kbit/s".into()));
+            }
             [b'f', b'L', b'a', b'C', ..] | [b'I', b'D', b'3', ..] | [0xff, 0xe0..=0xfe, ..] => {}
             _ => source.has_signature = false,
         }
@@ -55,7 +74,7 @@ impl<R: Readable> Source<R> {
         Ok(source)
     }
 
-    fn bytes_at(&mut self, offset: u64, most: u64) -> Result<Vec<u8>> {
+    pub fn bytes_at(&mut self, offset: u64, most: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.reader.seek(SeekFrom::Start(offset))?;
         (&mut self.reader).take(most).read_to_end(&mut bytes)?;
@@ -108,55 +127,6 @@ impl<R: Readable> Source<R> {
             self.folded_channels = channels as usize;
         }
         Ok(())
-    }
-
-    /// The index and the samples must be whole. Anything else that follows them does not matter.
-    fn check_mp4_boxes(&mut self) -> Result<()> {
-        let (mut start, mut has_index) = (0, false);
-        loop {
-            let header = self.bytes_at(start, 16)?;
-            let [size, name, rest @ ..] = header.as_chunks::<4>().0 else { break };
-            let size = match (u32::from_be_bytes(*size), rest.as_flattened().try_into()) {
-                (0, _) => self.length - start,
-                (1, Ok(wide)) => u64::from_be_bytes(wide),
-                (size, _) => size.into(),
-            };
-            has_index |= name == b"moov";
-            match (8..=self.length - start).contains(&size) {
-                true => start += size,
-                false if matches!(name, b"moov" | b"moof" | b"mdat") => {
-                    return Err(Error::CutShort);
-                }
-                false => break,
-            }
-        }
-        if has_index { Ok(()) } else { Err(Error::CutShort) }
-    }
-
-    /// Browsers give no length for the whole or for its clusters, but each block has one.
-    fn check_webm_elements(&mut self) -> Result<()> {
-        const SEGMENT: &[u8] = &[0x18, 0x53, 0x80, 0x67];
-        // A number has one more byte than it has leading zero bits.
-        let number = |bytes: &[u8]| {
-            let width = bytes.first()?.leading_zeros() as usize + 1;
-            bytes.get(..width).filter(|_| width <= 8).map(<[u8]>::to_vec)
-        };
-        let mut start = 0;
-        loop {
-            let header = self.bytes_at(start, 16)?;
-            let Some(id) = number(&header) else { return Ok(()) };
-            let Some(size) = number(&header[id.len()..]) else { return Ok(()) };
-            let unknown = (1 << (7 * size.len())) - 1;
-            let length = size.iter().fold(0, |high, &byte| high << 8 | u64::from(byte)) & unknown;
-            // What has no length is entered, and not skipped.
-            start += (id.len() + size.len()) as u64 + if length == unknown { 0 } else { length };
-            if start > self.length {
-                return Err(Error::CutShort);
-            }
-            if id == SEGMENT && length != unknown {
-                return Ok(());
-            }
-        }
     }
 
     /// Recorders often leave out the flag on the last page, so a cut shows only within a page.

@@ -86,3 +86,10 @@ fn each_fault_has_its_own_error() {
     assert!(decode(wav(INTEGERS, 16, 1, 0, 0, &[0; 8])).is_err());
     assert!(decode(wav(INTEGERS, 16, 0, 8000, 0, &[0; 8])).is_err());
 }
+
+#[test]
+fn a_pair_with_one_channel_inverted_does_not_cancel() {
+    let frames = [0, 0x40, 0, 0xc0].repeat(2500);
+    let file = wav(INTEGERS, 16, 2, RATE as u32, frames.len() as u32, &frames);
+    assert_eq!(decode(file), Ok(vec![0.5; 2500]));
+}
