@@ -4,7 +4,7 @@ use crate::kernels::Kernels;
 use crate::memory::{Divided, carve, carved};
 use crate::threads::Threads;
 use kiln_program::TokenId;
-use kiln_program::pick::Pick;
+use kiln_program::pick::{NOT_FINITE, Pick};
 
 pub fn scratch(vocabulary: usize) -> usize {
     carved(&[vocabulary; 2])
@@ -36,6 +36,9 @@ pub fn choose(
 }
 
 fn choose_one(kernels: &dyn Kernels, pick: &Pick, logits: &[f32], scratch: &mut [f32]) -> TokenId {
+    if !kernels.all_finite(logits) {
+        return NOT_FINITE;
+    }
     if pick.edits.is_empty() && pick.allowed.is_none() && pick.sampling.is_none() {
         return kernels.most_likely(logits);
     }

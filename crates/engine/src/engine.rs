@@ -4,7 +4,7 @@ use crate::mailbox::{Command, Control, Mailbox};
 use crate::needs::covers;
 use crate::rules::Rules;
 use crate::runner::Runner;
-use crate::{Drafter, Needs, Options, Refusal, Request, RequestId, Sink, Stats, Stopped};
+use crate::{Backlog, Drafter, Needs, Options, Refusal, Request, RequestId, Sink, Stats, Stopped};
 use kiln_program::{Backend, Capacity, Limits, Network, OpProfile};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
@@ -87,7 +87,13 @@ impl Engine {
         Ok(self.submit_all(vec![(request, sink)])?.remove(0))
     }
 
-    /// Queues all of the requests or none. An idle engine takes any number.
+    /// For requests whose unread events may take about so many bytes.
+    pub fn backlog(&self, bytes: usize) -> Backlog {
+        Backlog::new(bytes, &self.0.mailbox)
+    }
+
+    /// Queues all of the requests or none. An idle engine takes any number. Together they get the
+    /// share of the seats that one request would.
     pub fn submit_all(&self, requests: Vec<(Request, Sink)>) -> Result<Vec<Ticket>, Refusal> {
         let Handle { rules, mailbox, .. } = &*self.0;
         requests.iter().try_for_each(|(request, _)| rules.check(request))?;

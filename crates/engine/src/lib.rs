@@ -4,6 +4,7 @@
 //! of token ids and answers with [`Event`]s; it sees no text, tokenizer or model family.
 //! [`Needs`] tells the memory plan how much cache to give the backend.
 
+mod backlog;
 mod cache;
 mod engine;
 mod event;
@@ -18,6 +19,7 @@ mod sampling;
 mod scheduler;
 mod speculation;
 
+pub use backlog::Backlog;
 pub use engine::{Engine, StartError, Ticket};
 pub use event::{
     Event, Failure, Finish, Generated, Logprobs, Occupancy, Refusal, Sink, Stats, Stopped,

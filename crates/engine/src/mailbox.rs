@@ -6,9 +6,12 @@ use kiln_program::OpProfile;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 
 pub(crate) enum Command {
-    Submit(RequestId, Box<Request>, Sink),
+    /// The requests of one caller.
+    Submit(Vec<(RequestId, Request, Sink)>),
     Cancel(RequestId),
     Control(Control),
+    /// Something that a request waits for may have happened.
+    Wake,
 }
 
 /// Takes effect between steps.
@@ -37,9 +40,9 @@ struct State {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Queue {
-    requests: usize,
-    tokens: usize,
+pub(crate) struct Queue {
+    pub requests: usize,
+    pub tokens: usize,
 }
 
 impl Queue {
@@ -67,9 +70,8 @@ impl Mailbox {
         let ids: Vec<_> = (state.next_id..).take(new.requests).map(RequestId).collect();
         state.next_id += new.requests as u64;
         state.unread = state.unread.plus(new);
-        for (&id, (request, sink)) in ids.iter().zip(requests) {
-            state.commands.push(Command::Submit(id, Box::new(request), sink));
-        }
+        let group = ids.iter().zip(requests).map(|(&id, (request, sink))| (id, request, sink));
+        state.commands.push(Command::Submit(group.collect()));
         self.arrival.notify_one();
         Ok(ids)
     }
@@ -104,10 +106,10 @@ impl Mailbox {
         std::mem::take(&mut state.commands)
     }
 
-    pub fn report(&self, stats: Stats, waiting_tokens: usize) {
+    pub fn report(&self, stats: Stats, waiting: Queue) {
         let mut state = self.lock();
         state.stats = stats;
-        state.waiting = Queue { requests: stats.waiting, tokens: waiting_tokens };
+        state.waiting = waiting;
     }
 
     /// Refuses everything from now on, and returns the commands that were never read.

@@ -1,5 +1,7 @@
 //! How an engine shares itself among requests.
 
+use std::time::Duration;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     /// Whether requests reuse each other's pages and snapshots.
@@ -11,11 +13,19 @@ pub struct Options {
     pub prefill_rows: usize,
     /// The same while other requests decode, whose tokens wait for the whole step.
     pub shared_prefill_rows: usize,
+    /// How long a step waits for the masks of constraints, before it goes on without their requests.
+    pub mask_wait: Duration,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { prefix_cache: true, queue_limit: 256, prefill_rows: 512, shared_prefill_rows: 128 }
+        Self {
+            prefix_cache: true,
+            queue_limit: 256,
+            prefill_rows: 512,
+            shared_prefill_rows: 128,
+            mask_wait: Duration::from_millis(2),
+        }
     }
 }
 

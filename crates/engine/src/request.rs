@@ -1,6 +1,6 @@
 //! What a caller asks of the engine.
 
-use crate::Sampling;
+use crate::{Backlog, Sampling};
 use kiln_program::{ProgramId, Step, TokenId};
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,6 +28,8 @@ pub struct Request {
     pub keep_prompt: bool,
     pub constraint: Option<Box<dyn Constraint>>,
     pub processor: Option<Box<dyn LogitsProcessor>>,
+    /// Pauses the request while its caller is behind with its events.
+    pub backlog: Option<Backlog>,
 }
 
 /// Everything that the model reads before it replies.
@@ -42,6 +44,8 @@ pub struct Prompt {
     /// They must follow from the tokens and the media hashes. By default a token's position is
     /// its index.
     pub positions: Option<Positions>,
+    /// Prompts share cached pages only if their salts are equal.
+    pub salt: Option<ContentHash>,
     /// Required exactly when the network has a [`kiln_program::Pool::Source`].
     pub source: Option<Source>,
 }
@@ -99,10 +103,11 @@ pub struct EncoderJob {
 /// Limits which tokens may come next: a grammar, or a thinking budget.
 ///
 /// The calls alternate, and see only tokens that are part of the reply, so a rejected draft needs
-/// no rollback. An error or a panic fails this request alone.
+/// no rollback. They run on a thread of their own, and may be slow. An error or a panic fails this
+/// request alone.
 pub trait Constraint: Send {
     /// Bit `t % 32` of word `t / 32` allows token `t`, and missing words allow nothing. `None`
-    /// allows all. Called while the forward pass runs.
+    /// allows all.
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String>;
 
     /// Takes the next token of the reply, unless it is one of the request's end tokens.
@@ -114,6 +119,8 @@ pub enum Progress {
     Open,
     /// Nothing can follow, so the reply ends here.
     Complete,
+    /// It cannot follow a longer reply, which ends here as if at `max_tokens`.
+    Exhausted,
 }
 
 /// Changes a row of logits on the host, after penalties and masks and before the temperature.

@@ -17,6 +17,15 @@ var<private> row_start: u32;
 var<private> mask: u32;
 // How many runners the list holds, or `NONE` while they are the whole row.
 var<private> listed: u32 = NONE;
+// The highest of the logits that this thread has read, as bits without the sign. Fast math may drop a
+// test for infinity or NaN that is made on floats.
+var<private> largest_bits: u32;
+
+fn raw_logit(token: u32) -> f32 {
+    let logit = logits[row_start + token];
+    largest_bits = max(largest_bits, bitcast<u32>(logit) << 1u);
+    return logit;
+}
 
 struct Runner {
     token: u32,
@@ -26,7 +35,7 @@ struct Runner {
 fn logit_of(token: u32) -> f32 {
     let within = min(token, args.vocabulary - 1u);
     var allowed = token == within;
-    let logit = logits[row_start + within];
+    let logit = raw_logit(within);
     if mask != NONE {
         allowed &= ((requests[mask + within / 32u] >> (within % 32u)) & 1u) == 1u;
     }
@@ -193,7 +202,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     mask = requests[request];
     let edits = vec2(requests[request + 1u], requests[request + 2u]);
     for (var edit = edits.x + 3u * thread; edit < edits.y; edit += 3u * THREADS) {
-        let logit = logits[row_start + requests[edit]];
+        let logit = raw_logit(requests[edit]);
         let penalty = bitcast<f32>(requests[edit + 1u]);
         let edited = select(logit * penalty, logit / penalty, logit > 0.0) + bitcast<f32>(requests[edit + 2u]);
         logits[row_start + requests[edit]] = clamp(edited, LOWEST, -LOWEST);
@@ -208,12 +217,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             }
 {% endcall %}
     let highest = workgroup_max(own.logit, thread);
-    var token = workgroup_min(select(NONE, own.token, own.logit == highest), thread);
-    if requests[request + 3u] != 0u {
+    // Counted from 1, so that a thread with a logit that is not finite can win with 0.
+    let own_place = select(NONE, own.token + 1u, own.logit == highest);
+    var token = workgroup_min(select(own_place, 0u, largest_bits >> 24u == 255u), thread) - 1u;
+    if token != NONE && requests[request + 3u] != 0u {
         token = sample_token(request, Runner(token, highest), own.logit, thread);
     }
     if thread == 0u {
-        picked[group.x] = min(token, args.vocabulary - 1u);
+        picked[group.x] = select(min(token, args.vocabulary - 1u), NONE, token == NONE);
     }
 
     storageBarrier();

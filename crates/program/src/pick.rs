@@ -17,6 +17,10 @@ pub const BANNED: f32 = -1e30;
 /// Further behind the best than this, a token cannot win the race or move a sum.
 pub const HOPELESS_NATS: f32 = 26.0;
 
+/// Picked from a row that has an infinity or a NaN, masked or not. A step that is fed it computes
+/// nothing of use.
+pub const NOT_FINITE: TokenId = TokenId(u32::MAX);
+
 /// What to do with one output row. The default is greedy.
 #[derive(Clone, Debug, Default)]
 pub struct Pick {
@@ -56,7 +60,7 @@ pub struct Sampling {
 /// The outcome of one [`crate::Backend::pick`].
 #[derive(Clone, Copy, Debug)]
 pub struct Picked<'a> {
-    /// One for each pick; always within the vocabulary, even if the logits were not numbers.
+    /// One for each pick: within the vocabulary, or [`NOT_FINITE`].
     pub tokens: &'a [TokenId],
     /// The rows of the picks that asked for theirs, one after another.
     pub logits: &'a [f32],
@@ -115,6 +119,12 @@ impl Pick {
                 *logit = if word >> bit & 1 == 1 { *logit } else { BANNED };
             }
         }
+    }
+
+    /// What a backend picks from a row of the model's own logits.
+    pub fn choose_if_finite(&self, logits: &[f32]) -> TokenId {
+        let finite = logits.iter().all(|logit| logit.is_finite());
+        if finite { self.choose(&mut logits.to_vec()) } else { NOT_FINITE }
     }
 
     /// Chooses on the host, and leaves `logits` adjusted.

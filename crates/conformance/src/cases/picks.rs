@@ -13,18 +13,41 @@ pub fn add(table: &mut Table) {
             let name = format!("pick from {vocabulary} at {deviation}");
             table.add(name, size, Exact, move || picks(vocabulary, deviation));
         }
+        let name = format!("pick from {vocabulary} that are not all finite");
+        table.add(name, size, Exact, move || not_finite(vocabulary));
     }
 }
 
-fn picks(vocabulary: usize, deviation: f32) -> Result<Trial> {
-    const ROWS: usize = 14;
+/// One for each kind of pick.
+const ROWS: usize = 14;
+
+/// Every other row has one bad logit, which may be masked or edited.
+fn not_finite(vocabulary: usize) -> Result<Trial> {
+    let (mut rig, mut random) = (rig(vocabulary)?, Random::new(1));
+    for (round, bad) in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -f32::NAN].iter().enumerate() {
+        let logits = &mut rig.step(&[span(0, 0, ROWS)]).inputs[0];
+        for row in logits.chunks_mut(vocabulary).skip(round % 2).step_by(2) {
+            row[[20, vocabulary - 1, random.below(vocabulary)][random.below(3)]] = *bad;
+        }
+        let picks = (0..ROWS).map(|row| {
+            (row as u32, Pick { return_logits: false, ..pick(row, vocabulary, &mut random) })
+        });
+        rig.pick(picks.collect::<Vec<_>>());
+    }
+    Ok(rig.finish())
+}
+
+fn rig(vocabulary: usize) -> Result<Rig> {
     let mut network = NetworkBuilder::default();
     let p = &mut network.decoder();
     let input = p.input(Space::Step, vocabulary);
     let logits = p.output_rows(input)?;
     p.set_logits(logits)?;
+    Ok(Rig::new(network))
+}
 
-    let mut rig = Rig::new(network);
+fn picks(vocabulary: usize, deviation: f32) -> Result<Trial> {
+    let mut rig = rig(vocabulary)?;
     let mut random = Random::new(vocabulary as u64);
     for (round, rows) in [ROWS, 1, ROWS, 1, 2].into_iter().enumerate() {
         let logits = &mut rig.step(&[span(0, 0, rows)]).inputs[0];

@@ -75,6 +75,7 @@ kernels! {
     delta::advance_delta(
         head: delta::Head, state: &mut [f32], records: &[f32], queries: &[f32], outputs: &mut [f32]
     );
+    sampling::all_finite(logits: &[f32]) -> bool;
     sampling::most_likely(logits: &[f32]) -> TokenId;
     sampling::sample(sampling: &Sampling, logits: &mut [f32], scratch: &mut [f32]) -> TokenId;
     peak::stream(bytes: &[u8]) -> f32;

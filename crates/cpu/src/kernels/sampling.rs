@@ -8,6 +8,12 @@ use kiln_program::pick::{BANNED, HOPELESS_NATS, Sampling, race_draw, race_time};
 /// Tokens that are tested together before any of them is looked at alone.
 const RUN: usize = 64;
 
+/// An infinity or a NaN anywhere reaches the sum.
+#[inline(always)]
+pub fn all_finite<S: Simd>(simd: S, logits: &[f32]) -> bool {
+    super::rows::total::<S, false>(simd, logits).is_finite()
+}
+
 /// The first of the highest logits.
 #[inline(always)]
 pub fn most_likely<S: Simd>(simd: S, logits: &[f32]) -> TokenId {

@@ -21,7 +21,7 @@ pub fn embed(pass: &Pass, op: &Embed, picked: &[TokenId], threads: &mut Threads,
             EmbedIndex::Position(axis) => pass.step.positions[row][axis] as usize,
             EmbedIndex::Token => match pass.step.tokens[row] {
                 Token::Known(token) => token.index(),
-                Token::Picked(pick) => picked[pick as usize].index(),
+                Token::Picked(pick) => picked[pick as usize].index().min(op.table.rows() - 1),
             },
         };
         table.decode_row(entry, out);

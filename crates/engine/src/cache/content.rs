@@ -13,6 +13,7 @@ pub(super) struct PageKey {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum MediaKey {
+    Salt(ContentHash),
     Source(ContentHash),
     Span { hash: ContentHash, tokens: Range<usize>, two_way: bool },
 }
@@ -26,11 +27,11 @@ impl MediaSpan {
 impl Prompt {
     pub(super) fn page_key(&self, page: usize) -> PageKey {
         let tokens = page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS;
-        let source = self.source_hash().filter(|_| page == 0).map(MediaKey::Source);
+        let whole = [self.salt.map(MediaKey::Salt), self.source_hash().map(MediaKey::Source)];
         let spans = self.media[self.spans_in(tokens.clone())].iter().map(MediaSpan::key);
         PageKey {
             tokens: std::array::from_fn(|index| self.tokens[tokens.start + index]),
-            media: source.into_iter().chain(spans).collect(),
+            media: whole.into_iter().flatten().filter(|_| page == 0).chain(spans).collect(),
         }
     }
 
@@ -54,7 +55,7 @@ impl Prompt {
 
     /// How many leading tokens the model reads alike in both.
     pub(crate) fn shared_tokens(&self, other: &Self) -> usize {
-        if self.source_hash() != other.source_hash() {
+        if (self.salt, self.source_hash()) != (other.salt, other.source_hash()) {
             return 0;
         }
         let tokens = self.tokens.iter().zip(&other.tokens).take_while(|(a, b)| a == b).count();

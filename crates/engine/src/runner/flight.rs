@@ -2,9 +2,13 @@
 
 use super::requests::Requests;
 use crate::scheduler::Span;
-use crate::{Event, Finish, Generated, Logprobs, Progress, RequestId};
+use crate::{Event, Finish, Generated, Logprobs, RequestId};
 use kiln_program::TokenId;
-use kiln_program::pick::{Pick, Picked};
+use kiln_program::pick::{NOT_FINITE, Pick, Picked};
+use std::time::Instant;
+
+const NOT_FINITE_CAUSE: &str = "the model's logits are not finite numbers: its weights are \
+    damaged, or its activations overflow on this device";
 
 /// A step whose picks have not been waited for.
 pub(super) struct Flight {
@@ -38,8 +42,9 @@ impl Requests {
     pub fn picks(&mut self, spans: Vec<Span>) -> (Vec<Pick>, Flight) {
         let rows = spans.last().map_or(0, |span| span.outputs.end);
         let (mut picks, mut outputs) = (vec![Pick::default(); rows], vec![Output::default(); rows]);
+        let deadline = self.mask_threads.deadline();
         for span in &spans {
-            if let Err(cause) = self.pick_span(span, &mut picks, &mut outputs) {
+            if let Err(cause) = self.pick_span(span, deadline, &mut picks, &mut outputs) {
                 self.fail(span.request, cause);
             }
         }
@@ -49,18 +54,28 @@ impl Requests {
     }
 
     pub fn settle(&mut self, flight: &Flight, picked: Picked) {
+        let deadline = self.mask_threads.deadline();
         for span in &flight.spans {
-            if let Err(cause) = self.settle_span(span, flight, picked) {
+            if let Err(cause) = self.settle_span(span, deadline, flight, picked) {
                 self.fail(span.request, cause);
             }
         }
     }
 
-    fn settle_span(&mut self, span: &Span, flight: &Flight, picked: Picked) -> Result<(), String> {
+    fn settle_span(
+        &mut self,
+        span: &Span,
+        deadline: Instant,
+        flight: &Flight,
+        picked: Picked,
+    ) -> Result<(), String> {
         let (id, vocabulary) = (span.request, self.vocabulary);
         let (Some(reply), Some(task)) = (self.replies.get(&id), self.scheduler.task(id)) else {
             return Ok(());
         };
+        if picked.tokens[span.outputs.start..span.picks().start].contains(&NOT_FINITE) {
+            return Err(NOT_FINITE_CAUSE.into());
+        }
         let logits = |output: usize| {
             let returned = flight.outputs[output].returned;
             returned.map_or(&[][..], |row| &picked.logits[row * vocabulary..][..vocabulary])
@@ -68,7 +83,7 @@ impl Requests {
         if let Some(top) = reply.prompt_logprobs.filter(|_| !span.scored.is_empty()) {
             let scored = span.outputs.clone().zip(&task.tokens()[span.scored.clone()]);
             let scores = scored.map(|(row, &token)| Logprobs::new(logits(row), token, top));
-            self.emit(id, Event::PromptLogprobs(scores.collect::<Result<_, _>>()?));
+            self.emit(id, Event::PromptLogprobs(scores.collect()));
         }
         if span.ends_task {
             self.emit(id, Event::Finished(Finish::Length));
@@ -76,9 +91,17 @@ impl Requests {
         let mut accepted = 0;
         self.totals.drafted_tokens += span.draft.len() as u64;
         for row in span.picks() {
+            if picked.tokens[row] == NOT_FINITE {
+                return Err(NOT_FINITE_CAUSE.into());
+            }
+            if !self.await_mask(id, deadline)? {
+                self.park(id, logits(row));
+                break;
+            }
             let chosen = (!flight.outputs[row].on_host).then_some(picked.tokens[row]);
             let token = self.extend(id, chosen, logits(row))?;
-            if token.is_none() || token.as_ref() != span.draft.get(accepted) {
+            let as_drafted = token.is_some() && token.as_ref() == span.draft.get(accepted);
+            if !as_drafted || !self.await_mask(id, deadline)? {
                 break;
             }
             self.scheduler.accept_drafted(id);
@@ -95,10 +118,12 @@ impl Requests {
     fn pick_span(
         &mut self,
         span: &Span,
+        deadline: Instant,
         picks: &mut [Pick],
         outputs: &mut [Output],
     ) -> Result<(), String> {
         let id = span.request;
+        let has_mask = span.picks().is_empty() || self.await_mask(id, deadline)?;
         let (Some(reply), Some(task)) = (self.replies.get_mut(&id), self.scheduler.task(id)) else {
             return Ok(());
         };
@@ -106,7 +131,7 @@ impl Requests {
             pick.return_logits = true;
         }
         for (drafted, row) in span.picks().enumerate() {
-            let pick = reply.sampler.pick(task.tokens(), drafted)?;
+            let pick = has_mask.then(|| reply.sampler.pick(task.tokens(), drafted)).flatten();
             outputs[row].on_host = pick.is_none();
             let return_logits = pick.is_none() || reply.logprobs.is_some();
             picks[row] = Pick { return_logits, ..pick.unwrap_or_default() };
@@ -115,7 +140,7 @@ impl Requests {
     }
 
     /// Adds a token to a reply, choosing it unless the device has. Returns it if the reply goes on.
-    fn extend(
+    pub fn extend(
         &mut self,
         id: RequestId,
         chosen: Option<TokenId>,
@@ -125,22 +150,22 @@ impl Requests {
             return Ok(None);
         };
         let token = chosen.map_or_else(|| reply.sampler.choose(task.tokens(), logits), Ok)?;
-        let logprobs = reply.logprobs.map(|top| Logprobs::new(logits, token, top)).transpose()?;
+        let logprobs = reply.logprobs.map(|top| Logprobs::new(logits, token, top));
         let (generated, is_last) = (Generated { token, logprobs }, task.tokens_left() == 1);
         self.scheduler.push(id, token);
         self.totals.generated_tokens += 1;
-        let finish = if reply.sampler.is_end(token) {
-            Finish::EndToken(generated)
-        } else {
-            let progress = reply.sampler.accept(token)?;
-            self.emit(id, Event::Token(generated));
-            match progress {
-                Progress::Complete => Finish::Complete,
-                Progress::Open if is_last => Finish::Length,
-                Progress::Open => return Ok(Some(token)),
-            }
-        };
-        self.emit(id, Event::Finished(finish));
+        if reply.sampler.is_end(token) {
+            self.emit(id, Event::Finished(Finish::EndToken(generated)));
+            return Ok(None);
+        }
+        let asked = reply.masks.as_mut().map(|masks| masks.accept(token, is_last));
+        self.emit(id, Event::Token(generated));
+        match asked {
+            _ if !is_last => return Ok(Some(token)),
+            // The constraint has yet to say whether the reply is complete.
+            Some(()) => self.scheduler.hold(id, true),
+            None => self.emit(id, Event::Finished(Finish::Length)),
+        }
         Ok(None)
     }
 }

@@ -2,6 +2,7 @@
 
 mod encode;
 mod flight;
+mod masks;
 mod requests;
 
 use crate::guard::guarded;
@@ -11,9 +12,11 @@ use crate::speculation::Speculation;
 use crate::{Drafter, Options, Stopped};
 use flight::Flight;
 use kiln_program::{Backend, Capacity, Limits, Network, ProgramId, Result, Step};
+use masks::MaskThreads;
 use requests::Requests;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub(crate) struct Runner {
     backend: Box<dyn Backend>,
@@ -38,7 +41,8 @@ impl Runner {
         let vocabulary = network.vocabulary();
         let speculation = drafter.map(|d| Speculation::new(d, network, backend.runs_ahead()));
         let scheduler = Scheduler::new(network, limits, capacity, options);
-        let mut requests = Requests::new(scheduler, speculation, vocabulary, limits.context);
+        let masks = MaskThreads::new(mailbox.clone(), options.mask_wait);
+        let mut requests = Requests::new(scheduler, speculation, masks, vocabulary, limits.context);
         requests.deliver(&mailbox);
         let (network, step) = (network.clone(), Step::default());
         Self { backend, network, mailbox, requests, step, flight: None }
@@ -54,11 +58,11 @@ impl Runner {
         if cause != Stopped::Shutdown {
             tracing::error!("{cause}");
         }
-        let unread = self.mailbox.close(cause.clone()).into_iter().filter_map(|c| match c {
-            Command::Submit(id, _, sink) => Some((id, sink)),
-            _ => None,
+        let unread = self.mailbox.close(cause.clone()).into_iter().flat_map(|c| match c {
+            Command::Submit(group) => group,
+            _ => Vec::new(),
         });
-        self.requests.abandon(unread, &cause);
+        self.requests.abandon(unread.map(|(id, _, sink)| (id, sink)), &cause);
     }
 
     fn serve(&mut self) -> Result<()> {
@@ -66,8 +70,11 @@ impl Runner {
             if self.read_commands()?.is_break() {
                 return Ok(());
             }
+            let (had_flight, changes) = (self.flight.is_some(), self.requests.scheduler.changes());
             self.round()?;
-            if self.requests.replies.is_empty() && self.flight.is_none() {
+            // The requests that are left may all wait for a mask or a reader.
+            let stalled = !had_flight && changes == self.requests.scheduler.changes();
+            if (stalled || self.requests.replies.is_empty()) && self.flight.is_none() {
                 self.backend.rest();
                 self.mailbox.wait();
             }
@@ -79,7 +86,13 @@ impl Runner {
         let mut controls = Vec::new();
         for command in self.mailbox.take() {
             match command {
-                Command::Submit(id, request, sink) => self.requests.add(id, *request, sink),
+                Command::Submit(group) => {
+                    let mut first = None;
+                    for (id, request, sink) in group {
+                        self.requests.add(id, *first.get_or_insert(id), request, sink);
+                    }
+                }
+                Command::Wake => {}
                 Command::Cancel(id) => self.requests.cancel(id),
                 Command::Control(control) => controls.push(control),
             }
@@ -102,6 +115,11 @@ impl Runner {
         if !follows || self.requests.would_draft() {
             self.settle()?;
         }
+        // With a step in flight, the wait for masks comes after the next one is submitted.
+        let is_idle = self.flight.is_none();
+        let deadline = if is_idle { self.requests.mask_threads.deadline() } else { Instant::now() };
+        self.requests.collect_masks(deadline);
+        self.requests.pace();
         self.prepare()?;
         if self.flight.is_none() {
             self.requests.draft(&mut *self.backend)?;

@@ -1,11 +1,12 @@
 //! The unfinished requests: their place in the scheduler, their samplers and their events.
 
+use super::masks::{MaskThreads, Masks};
 use crate::guard::guarded;
-use crate::mailbox::Mailbox;
+use crate::mailbox::{Mailbox, Queue};
 use crate::sampling::Sampler;
 use crate::scheduler::{Observe, Scheduler, Task};
 use crate::speculation::Speculation;
-use crate::{Event, Failure, Request, RequestId, Sink, Stats, Stopped};
+use crate::{Backlog, Constraint, Event, Failure, Request, RequestId, Sink, Stats, Stopped};
 use kiln_program::{Backend, Result};
 use std::collections::BTreeMap;
 
@@ -15,6 +16,9 @@ pub(super) struct Reply {
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
     pub keep_prompt: bool,
+    /// It moves to a thread of its own when the request starts.
+    constraint: Option<Box<dyn Constraint>>,
+    pub masks: Option<Masks>,
     /// A preempted request is admitted again, but starts only once.
     started: bool,
 }
@@ -26,8 +30,10 @@ pub(super) struct Requests {
     pub replies: BTreeMap<RequestId, Reply>,
     pub totals: Stats,
     pub vocabulary: usize,
+    pub mask_threads: MaskThreads,
     context: usize,
     sinks: BTreeMap<RequestId, Sink>,
+    backlogs: BTreeMap<RequestId, Backlog>,
     /// Held back until the stats that include them are out.
     outbox: Vec<(RequestId, Event)>,
 }
@@ -36,14 +42,27 @@ impl Requests {
     pub fn new(
         scheduler: Scheduler,
         speculation: Option<Speculation>,
+        mask_threads: MaskThreads,
         vocabulary: usize,
         context: usize,
     ) -> Self {
-        let (replies, totals, sinks, outbox) = Default::default();
-        Self { scheduler, speculation, replies, totals, vocabulary, context, sinks, outbox }
+        let (replies, totals, sinks, backlogs, outbox) = Default::default();
+        Self {
+            scheduler,
+            speculation,
+            replies,
+            totals,
+            vocabulary,
+            mask_threads,
+            context,
+            sinks,
+            backlogs,
+            outbox,
+        }
     }
 
-    pub fn add(&mut self, id: RequestId, mut request: Request, sink: Sink) {
+    /// `group` names the requests that came together.
+    pub fn add(&mut self, id: RequestId, group: RequestId, mut request: Request, sink: Sink) {
         let sampler = Sampler::new(&mut request, self.vocabulary);
         let Request { prompt, max_tokens, logprobs, prompt_logprobs, keep_prompt, .. } = request;
         let observe = match (prompt_logprobs, keep_prompt) {
@@ -52,8 +71,18 @@ impl Requests {
             (None, false) => Observe::Nothing,
         };
         let max_tokens = max_tokens.min(self.context - prompt.tokens.len());
-        self.scheduler.add(Task::new(id, prompt, max_tokens, observe));
-        let reply = Reply { sampler, logprobs, prompt_logprobs, keep_prompt, started: false };
+        self.scheduler.add(Task::new(id, group, prompt, max_tokens, observe));
+        let (constraint, masks) = (request.constraint, None);
+        let reply = Reply {
+            sampler,
+            logprobs,
+            prompt_logprobs,
+            keep_prompt,
+            constraint,
+            masks,
+            started: false,
+        };
+        self.backlogs.extend(request.backlog.map(|backlog| (id, backlog)));
         self.replies.insert(id, reply);
         self.sinks.insert(id, sink);
     }
@@ -67,13 +96,24 @@ impl Requests {
         if first {
             self.totals.prompt_tokens += task.prompt_length() as u64;
             self.totals.cached_tokens += cached_tokens as u64;
+            let masks = reply.constraint.take().map(|it| self.mask_threads.start(it)).transpose();
+            let outcome = masks.map(|masks| reply.masks = masks);
             self.emit(id, Event::Started { cached_tokens });
+            outcome.unwrap_or_else(|cause| self.fail(id, cause));
         }
         first
     }
 
+    /// Pauses the requests whose callers are behind, and lets the others go on.
+    pub fn pace(&mut self) {
+        for (&id, backlog) in &self.backlogs {
+            self.scheduler.pause(id, backlog.is_full());
+        }
+    }
+
     /// A `Finished` or `Failed` event ends the request.
     pub fn emit(&mut self, id: RequestId, event: Event) {
+        self.backlogs.get(&id).inspect(|backlog| backlog.add(&event));
         if is_last(&event) {
             self.remove(id);
         }
@@ -103,13 +143,14 @@ impl Requests {
         let scheduler = &self.scheduler;
         let stats = Stats {
             running: scheduler.running(),
-            waiting: scheduler.waiting().len(),
+            waiting: scheduler.waiting().count(),
             pages: scheduler.cache().page_occupancy(),
             slots: scheduler.cache().slot_occupancy(),
             preemptions: scheduler.preemptions(),
             ..self.totals
         };
-        mailbox.report(stats, scheduler.waiting().map(|task| task.tokens().len()).sum());
+        let tokens = scheduler.waiting().map(|task| task.tokens().len()).sum();
+        mailbox.report(stats, Queue { requests: stats.waiting, tokens });
         for id in self.flush() {
             self.cancel(id);
         }
@@ -141,6 +182,7 @@ impl Requests {
     fn remove(&mut self, id: RequestId) {
         self.scheduler.remove(id);
         self.replies.remove(&id);
+        self.backlogs.remove(&id);
         if let Some(speculation) = &mut self.speculation {
             speculation.forget(id);
         }

@@ -78,9 +78,31 @@ pub(super) fn dry_penalties(settings: &Sampling, history: &[TokenId]) -> HashMap
 }
 
 /// The tokens that would complete a run of `size`, at least 1, that `history` already has.
-pub(super) fn repeating_tokens(size: usize, history: &[TokenId]) -> impl Iterator<Item = TokenId> {
-    let repeats = move |run: &&[TokenId]| common_suffix(&run[..size - 1], history) == size - 1;
-    history.windows(size).filter(repeats).map(move |run| run[size - 1])
+///
+/// This is Knuth, Morris and Pratt's search, so its time does not grow with `size`.
+pub(super) fn repeating_tokens(size: usize, history: &[TokenId]) -> Vec<TokenId> {
+    let Some(start) = history.len().checked_sub(size - 1) else { return Vec::new() };
+    let run = &history[start..];
+    if run.is_empty() {
+        return history.to_vec();
+    }
+    // For each length of a start of the run, the longest shorter start that it ends with.
+    let mut borders = vec![0; run.len() + 1];
+    let grow = |borders: &[usize], mut matched: usize, token: &TokenId| {
+        while matched > 0 && run.get(matched) != Some(token) {
+            matched = borders[matched];
+        }
+        matched + usize::from(run[matched] == *token)
+    };
+    for (index, token) in run.iter().enumerate().skip(1) {
+        borders[index + 1] = grow(&borders, borders[index], token);
+    }
+    let mut matched = 0;
+    let follower = |pair: &[TokenId]| {
+        matched = grow(&borders, matched, &pair[0]);
+        (matched == run.len()).then_some(pair[1])
+    };
+    history.windows(2).filter_map(follower).collect()
 }
 
 /// How many tokens both end with.

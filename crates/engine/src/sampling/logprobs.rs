@@ -5,12 +5,9 @@ use kiln_program::TokenId;
 
 impl Logprobs {
     /// Among tied tokens, the lower id is listed first.
-    pub(crate) fn new(logits: &[f32], token: TokenId, top: usize) -> Result<Self, String> {
+    pub(crate) fn new(logits: &[f32], token: TokenId, top: usize) -> Self {
         let highest = logits.iter().copied().fold(f32::MIN, f32::max);
         let total: f64 = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum();
-        if total.is_nan() {
-            return Err("the model's logits are not numbers".into());
-        }
         let log_total = total.ln() as f32;
         let logprob = |logit: f32| logit - highest - log_total;
 
@@ -26,6 +23,6 @@ impl Logprobs {
             }
         }
         best.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
-        Ok(Self { logprob: logprob(logits[token.index()]), top: best })
+        Self { logprob: logprob(logits[token.index()]), top: best }
     }
 }

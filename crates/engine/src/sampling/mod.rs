@@ -14,7 +14,7 @@ pub(crate) use history::common_suffix;
 pub use settings::{InvalidSampling, Sampling};
 
 use crate::guard::guarded;
-use crate::{Constraint, LogitsProcessor, Progress, Request};
+use crate::{LogitsProcessor, Request};
 use filters::Candidates;
 use history::Penalties;
 use kiln_program::TokenId;
@@ -62,7 +62,9 @@ pub(crate) struct Sampler {
     end_tokens: Vec<TokenId>,
     penalties: Penalties,
     mirostat_limit: f32,
-    constraint: Option<Box<dyn Constraint>>,
+    is_constrained: bool,
+    /// For the next token.
+    mask: Option<Arc<[u32]>>,
     processor: Option<Box<dyn LogitsProcessor>>,
     /// Worked out for the next token while the device ran, and left for the host to apply.
     prepared: Option<Adjustments>,
@@ -77,7 +79,7 @@ struct Adjustments {
 }
 
 impl Sampler {
-    /// Takes the request's settings, end tokens, constraint and processor.
+    /// Takes the request's settings, end tokens and processor.
     pub fn new(request: &mut Request, vocabulary: usize) -> Self {
         let mut settings = std::mem::take(&mut request.sampling);
         settings.dry_sequence_breaker_ids.sort_unstable();
@@ -91,7 +93,8 @@ impl Sampler {
             end_tokens: std::mem::take(&mut request.end_tokens),
             penalties: Penalties::default(),
             mirostat_limit: 2.0 * settings.mirostat_tau,
-            constraint: request.constraint.take(),
+            is_constrained: request.constraint.is_some(),
+            mask: None,
             processor: request.processor.take(),
             prepared: None,
             settings,
@@ -108,20 +111,20 @@ impl Sampler {
 
     /// How the device can choose the token that comes after `history` and so many `drafted` ones.
     /// With `None`, [`Sampler::choose`] must.
-    pub fn pick(&mut self, history: &[TokenId], drafted: usize) -> Result<Option<Pick>, String> {
+    pub fn pick(&mut self, history: &[TokenId], drafted: usize) -> Option<Pick> {
         if drafted > 0 && self.reads_history() {
-            return Ok(None);
+            return None;
         }
         let position = history.len() + drafted;
-        let adjustments = self.adjustments(history, position)?;
+        let adjustments = self.adjustments(history, position);
         let on_device = !self.uses_filters && self.processor.is_none();
         let Some(edits) = on_device.then(|| self.edits(&adjustments)).flatten() else {
             if drafted == 0 {
                 self.prepared = Some(adjustments);
             }
-            return Ok(None);
+            return None;
         };
-        Ok(Some(Pick { edits, allowed: adjustments.allowed, ..self.race.pick(position) }))
+        Some(Pick { edits, allowed: adjustments.allowed, ..self.race.pick(position) })
     }
 
     /// Chooses the token after `history` on the host.
@@ -141,24 +144,33 @@ impl Sampler {
         Ok(token)
     }
 
-    /// Tells the constraint of a token that joins the reply.
-    pub fn accept(&mut self, token: TokenId) -> Result<Progress, String> {
-        let Some(constraint) = &mut self.constraint else { return Ok(Progress::Open) };
-        guarded(|| constraint.accept(token))?
+    /// Takes the constraint's mask for the next token, and pads it to the vocabulary.
+    pub fn set_mask(&mut self, mask: Option<Arc<[u32]>>) -> Result<(), String> {
+        self.mask = None;
+        let Some(mask) = mask else { return Ok(()) };
+        let first = (0..).step_by(32).zip(mask.iter()).find(|&(_, &word)| word != 0);
+        if first.is_none_or(|(base, word)| base + word.trailing_zeros() as usize >= self.vocabulary)
+        {
+            return Err("the constraint allows no token".into());
+        }
+        let words = self.vocabulary.div_ceil(32);
+        let padded = || mask.iter().copied().chain(std::iter::repeat(0)).take(words).collect();
+        self.mask = Some(if mask.len() == words { mask.clone() } else { padded() });
+        Ok(())
     }
 
     fn reads_history(&self) -> bool {
         Penalties::apply_to(&self.settings)
             || self.settings.dry_multiplier > 0.0
             || self.settings.no_repeat_ngram_size > 0
-            || self.constraint.is_some()
+            || self.is_constrained
     }
 
     /// The logits as they reach the temperature.
     fn adjusted(&mut self, history: &[TokenId], logits: &[f32]) -> Result<Vec<f32>, String> {
         let Adjustments { offsets, banned, allowed } = match self.prepared.take() {
             Some(prepared) => prepared,
-            None => self.adjustments(history, history.len())?,
+            None => self.adjustments(history, history.len()),
         };
         let mut logits = logits.to_vec();
         offsets.iter().for_each(|(token, offset)| logits[token.index()] += offset);
@@ -171,8 +183,8 @@ impl Sampler {
         Ok(logits)
     }
 
-    fn adjustments(&mut self, history: &[TokenId], position: usize) -> Result<Adjustments, String> {
-        let allowed = self.mask()?;
+    fn adjustments(&mut self, history: &[TokenId], position: usize) -> Adjustments {
+        let allowed = self.mask.clone();
         let settings = &self.settings;
         if Penalties::apply_to(settings) {
             self.penalties.update(settings, history, self.prompt_length);
@@ -200,21 +212,7 @@ impl Sampler {
         if !banned.is_empty() && !(0..self.vocabulary).any(is_open) {
             banned.clear();
         }
-        Ok(Adjustments { offsets, banned, allowed })
-    }
-
-    /// The constraint's mask, padded to the vocabulary.
-    fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
-        let Some(constraint) = &mut self.constraint else { return Ok(None) };
-        let Some(mask) = guarded(|| constraint.mask())?? else { return Ok(None) };
-        let first = (0..).step_by(32).zip(mask.iter()).find(|&(_, &word)| word != 0);
-        if first.is_none_or(|(base, word)| base + word.trailing_zeros() as usize >= self.vocabulary)
-        {
-            return Err("the constraint allows no token".into());
-        }
-        let words = self.vocabulary.div_ceil(32);
-        let padded = || mask.iter().copied().chain(std::iter::repeat(0)).take(words).collect();
-        Ok(Some(if mask.len() == words { mask.clone() } else { padded() }))
+        Adjustments { offsets, banned, allowed }
     }
 
     /// The adjustments and penalties as one edit for each token, if a pick can hold them.

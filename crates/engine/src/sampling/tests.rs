@@ -51,7 +51,7 @@ fn assert_leaves(change: impl FnOnce(&mut Sampling), weights: [f32; 5]) {
 fn assert_adjusts(change: impl FnOnce(&mut Sampling), prompt: &[u32], reply: &[u32], to: [f32; 5]) {
     let (logits, history) = ([2.0, -2.0, 1.0, 0.0, 4.0], ids(&[prompt, reply].concat()));
     let mut sampler = sampler(settings(change), &ids(prompt), 5);
-    if let Some(pick) = sampler.pick(&history, 0).unwrap() {
+    if let Some(pick) = sampler.pick(&history, 0) {
         let mut on_device = logits;
         pick.adjust(&mut on_device);
         assert_close(&on_device, &to);
@@ -217,9 +217,9 @@ fn the_host_runs_the_same_race_as_a_device() {
     let mut random = Random::new(1);
     for length in 1..200 {
         let (history, logits) = (vec![TokenId(0); length], random.vector(300, 0.0, 2.0));
-        let pick = sampler(common.clone(), &history, 300).pick(&history, 0).unwrap().unwrap();
+        let pick = sampler(common.clone(), &history, 300).pick(&history, 0).unwrap();
         let mut on_host = sampler(Sampling { top_a: 1e-9, ..common.clone() }, &history, 300);
-        assert!(on_host.pick(&history, 0).unwrap().is_none());
+        assert!(on_host.pick(&history, 0).is_none());
         assert_eq!(on_host.choose(&history, &logits), Ok(pick.choose(&mut logits.to_vec())));
     }
 }
@@ -229,8 +229,8 @@ fn too_many_edits_move_to_the_host() {
     let history: Vec<_> = (0..=MAX_EDITS as u32).map(TokenId).collect();
     let greedy = settings(|s| (s.temperature, s.repetition_penalty) = (0.0, 2.0));
     let mut sampler = sampler(greedy, &history[..MAX_EDITS], 5000);
-    assert!(sampler.pick(&history[..MAX_EDITS], 0).unwrap().is_some());
-    assert!(sampler.pick(&history, 0).unwrap().is_none());
+    assert!(sampler.pick(&history[..MAX_EDITS], 0).is_some());
+    assert!(sampler.pick(&history, 0).is_none());
     assert_eq!(sampler.choose(&history, &[1.0; 5000]), Ok(TokenId(MAX_EDITS as u32 + 1)));
 }
 
@@ -255,8 +255,7 @@ fn extreme_settings_and_logits_still_choose_a_token() {
 #[test]
 fn logprobs_are_normalised_and_ranked() {
     let logits = [0.1f32, 0.4, 0.1, 0.25, 0.15].map(|p| p.ln() + 30.0);
-    let Logprobs { logprob, top } = Logprobs::new(&logits, TokenId(2), 4).unwrap();
-    assert!(Logprobs::new(&[0.0, f32::NAN], TokenId(0), 0).is_err());
+    let Logprobs { logprob, top } = Logprobs::new(&logits, TokenId(2), 4);
     let (tokens, logprobs): (Vec<_>, Vec<_>) = top.into_iter().unzip();
     assert_eq!(tokens, ids(&[1, 3, 4, 0]));
     assert_close(&[&logprobs[..], &[logprob]].concat(), &[0.4, 0.25, 0.15, 0.1, 0.1].map(f32::ln));
@@ -275,4 +274,16 @@ fn a_setting_out_of_range_is_named() {
     assert_eq!(field(|s| s.logit_bias = vec![(0, f32::INFINITY)]), "logit_bias");
     assert_eq!(field(|s| s.no_repeat_ngram_size = usize::MAX), "no_repeat_ngram_size");
     assert_eq!(field(|s| s.mirostat_mode = 1), "mirostat_mode");
+}
+
+#[test]
+fn the_search_for_repeated_runs_finds_what_comparing_every_run_finds() {
+    let mut random = kiln_program::Random::new(1);
+    for length in (1..60).cycle().take(600) {
+        let history: Vec<_> = (0..length).map(|_| TokenId(random.below(2) as u32)).collect();
+        let size = 1 + random.below(9);
+        let repeats = history.windows(size).filter(|run| history.ends_with(&run[..size - 1]));
+        let expected: Vec<_> = repeats.map(|run| run[size - 1]).collect();
+        assert_eq!(super::history::repeating_tokens(size, &history), expected);
+    }
 }

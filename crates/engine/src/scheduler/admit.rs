@@ -36,6 +36,9 @@ pub(crate) enum Target {
 
 impl Scheduler {
     pub fn prepare(&mut self) -> Prepared {
+        while let Some(index) = self.running.iter().position(|running| running.task.is_paused) {
+            self.unseat(index);
+        }
         for Running { task, lease, media, .. } in &mut self.running {
             self.cache.publish(lease, &task.content);
             media.retain(|(index, _)| task.content.media[*index].tokens.end > lease.computed());
@@ -46,23 +49,32 @@ impl Scheduler {
         prepared
     }
 
-    /// Starts tasks in order of arrival, while each running one has room for its known tokens.
+    /// Starts tasks in their turn, while each running one has room for its known tokens.
     fn admit(&mut self, prepared: &mut Prepared) {
         let seats = self.limits.sequences.min(self.limits.output_rows).min(self.limits.step_rows);
-        let mut index = 0;
-        while index < self.waiting.len().min(LOOKAHEAD) && self.running.len() < seats {
-            let task = &self.waiting[index];
+        // One that has just lost its seat may still have a token in flight.
+        let mut passed_over = Vec::new();
+        while passed_over.len() < LOOKAHEAD
+            && let Some(index) = self.next_in_line(&passed_over)
+        {
+            let (task, has_seat) = (&self.waiting[index], self.running.len() < seats);
+            // Those that were started in this round have been promised their encodings.
+            let rival = self.over_its_share(task.group).filter(|_| prepared.admitted.is_empty());
+            if !has_seat && rival.is_none() {
+                return;
+            }
             let lease = self.cache.attach(&task.content, task.most_cached());
             let follows = self.cache.shares_prefixes() && follow(task, &lease, &mut self.running);
-            let fits = !follows && self.has_room(task, &lease);
+            let fits = has_seat && !follows && self.has_room(task, &lease);
             let source = task.content.source.as_ref().filter(|_| fits);
             let source = source.map(|source| self.cache.sources.acquire(source.hash, 1));
             if !fits || matches!(source, Some(None)) {
                 self.cache.release(lease, &task.content);
-                if !follows {
-                    return;
+                match rival {
+                    _ if follows => passed_over.push(task.id),
+                    Some(rival) => passed_over.push(self.unseat(rival)),
+                    None => return,
                 }
-                index += 1;
             } else if let Some(task) = self.waiting.remove(index) {
                 self.start(Running::new(task, lease, source.flatten()), prepared);
             }
@@ -94,6 +106,7 @@ impl Scheduler {
         prepared.admitted.push((request, lease.computed()));
         let place = self.running.partition_point(|other| other.task.id < request);
         self.running.insert(place, running);
+        self.changes += 1;
     }
 
     /// Finds rows of the media store for the spans that the next step may reach. It stops at the

@@ -7,6 +7,7 @@
 mod admit;
 mod budget;
 mod plan;
+mod seats;
 mod task;
 
 pub(crate) use admit::{Encoding, Target};
@@ -27,24 +28,30 @@ pub(crate) struct Scheduler {
     waiting: VecDeque<Task>,
     running: Vec<Running>,
     preemptions: u64,
+    /// The latest place in the queue that was given out.
+    turns: u64,
+    changes: u64,
 }
 
 impl Scheduler {
     pub fn new(network: &Network, limits: Limits, capacity: &Capacity, options: Options) -> Self {
         let cache = Cache::new(Layout::new(network, &limits), capacity, options.prefix_cache);
         let (waiting, running) = (VecDeque::new(), Vec::new());
-        Self { limits, options, cache, waiting, running, preemptions: 0 }
+        Self { limits, options, cache, waiting, running, preemptions: 0, turns: 0, changes: 0 }
     }
 
-    pub fn add(&mut self, task: Task) {
-        let place = self.waiting.partition_point(|other| other.id < task.id);
-        self.waiting.insert(place, task);
+    pub fn add(&mut self, mut task: Task) {
+        self.turns += 1;
+        task.turn = self.turns;
+        self.enqueue(task);
     }
 
     /// Ends a task, even one that a submitted step includes. What it computed stays cached.
     pub fn remove(&mut self, id: RequestId) {
+        self.changes += 1;
         if let Some(index) = self.running_index(id) {
-            self.running.remove(index).release(&mut self.cache);
+            let task = self.running.remove(index).release(&mut self.cache);
+            self.send_to_the_back(task.group);
         } else if let Some(index) = self.waiting_index(id) {
             self.waiting.remove(index);
         }
@@ -57,13 +64,29 @@ impl Scheduler {
 
     /// Gives a task the token that a step picked for it.
     pub fn push(&mut self, id: RequestId, token: TokenId) {
-        let task = match (self.running_index(id), self.waiting_index(id)) {
-            (Some(index), _) => &mut self.running[index].task,
-            (_, Some(index)) => &mut self.waiting[index],
-            _ => return,
-        };
+        let Some(task) = self.task_mut(id) else { return };
         task.content.tokens.push(token);
         task.awaited -= 1;
+    }
+
+    /// A held task keeps what it has, and is part of no step.
+    pub fn hold(&mut self, id: RequestId, is_held: bool) {
+        if let Some(task) = self.task_mut(id) {
+            task.is_held = is_held;
+        }
+    }
+
+    /// A paused task leaves its seat at the next [`Scheduler::prepare`].
+    pub fn pause(&mut self, id: RequestId, is_paused: bool) {
+        if let Some(task) = self.task_mut(id) {
+            task.is_paused = is_paused;
+        }
+    }
+
+    /// Rises whenever a task computes, or takes or leaves a seat. After a round in which it stands
+    /// still, further rounds would do nothing either.
+    pub fn changes(&self) -> u64 {
+        self.changes
     }
 
     /// Says that the token just pushed was the drafted one, so that its row counts.
@@ -95,12 +118,25 @@ impl Scheduler {
         self.running.len()
     }
 
-    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &Task> {
-        self.waiting.iter()
+    /// Those that want a seat, which a paused one does not.
+    pub fn waiting(&self) -> impl Iterator<Item = &Task> {
+        self.waiting.iter().filter(|task| !task.is_paused)
     }
 
     pub fn preemptions(&self) -> u64 {
         self.preemptions
+    }
+
+    fn enqueue(&mut self, task: Task) {
+        let place = self.waiting.partition_point(|other| other.id < task.id);
+        self.waiting.insert(place, task);
+    }
+
+    fn task_mut(&mut self, id: RequestId) -> Option<&mut Task> {
+        match self.running_index(id) {
+            Some(index) => Some(&mut self.running[index].task),
+            None => self.waiting_index(id).map(|index| &mut self.waiting[index]),
+        }
     }
 
     fn running_index(&self, id: RequestId) -> Option<usize> {

@@ -42,8 +42,11 @@ impl Scheduler {
             if step.sequences.len() == spans.len() {
                 step.sequences.push(Sequence::default());
             }
-            if self.running[index].rows > 0 && self.reserve(index, &mut step.sequences[spans.len()])
-            {
+            if self.running[index].rows > 0 {
+                if !self.reserve(index, &mut step.sequences[spans.len()]) {
+                    continue;
+                }
+                self.changes += 1;
                 spans.push(write_span(&mut self.running[index], step, spans.len()));
             }
             index += 1;
@@ -55,10 +58,11 @@ impl Scheduler {
         spans
     }
 
-    /// Makes room by dropping the task's draft, and then by preempting the newest tasks, which are
-    /// not yet part of the step. Fails if the task itself had to go.
+    /// Makes room by dropping the task's draft, and then by preempting tasks that are not
+    /// yet part of the step. Fails if the task itself had to go.
     fn reserve(&mut self, index: usize, sequence: &mut Sequence) -> bool {
-        while let Some(Running { lease, rows, draft, source, .. }) = self.running.get_mut(index) {
+        loop {
+            let Running { lease, rows, draft, source, .. } = &mut self.running[index];
             if self.cache.reserve(lease, *rows + draft.len(), draft.len(), sequence) {
                 if let Some(source) = source {
                     self.cache.point_at_source(source, sequence);
@@ -67,13 +71,14 @@ impl Scheduler {
             }
             if !draft.is_empty() {
                 draft.clear();
-            } else if let Some(newest) = self.running.pop() {
-                let task = newest.release(&mut self.cache);
-                self.add(task);
-                self.preemptions += 1;
+                continue;
+            }
+            let victim = self.first_to_go(index).unwrap_or(index);
+            self.unseat(victim);
+            if victim == index {
+                return false;
             }
         }
-        false
     }
 }
 

@@ -17,6 +17,14 @@ pub(crate) enum Observe {
 
 pub(crate) struct Task {
     pub id: RequestId,
+    /// The first of the requests that came with it, which share their seats.
+    pub(super) group: RequestId,
+    /// Its place in the queue.
+    pub(super) turn: u64,
+    /// It computes nothing for now, and keeps its seat if it has one.
+    pub(super) is_held: bool,
+    /// It gives up its seat, and takes none.
+    pub(super) is_paused: bool,
     /// The prompt, whose tokens grow with the reply.
     pub(super) content: Prompt,
     prompt_length: usize,
@@ -31,10 +39,20 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    pub fn new(id: RequestId, content: Prompt, max_tokens: usize, observe: Observe) -> Self {
+    pub fn new(
+        id: RequestId,
+        group: RequestId,
+        content: Prompt,
+        max_tokens: usize,
+        observe: Observe,
+    ) -> Self {
         let prompt_length = content.tokens.len();
         Self {
             id,
+            group,
+            turn: 0,
+            is_held: false,
+            is_paused: false,
             content,
             prompt_length,
             full_length: prompt_length + max_tokens,
@@ -114,7 +132,7 @@ impl Running {
 
     /// The tokens that it could compute now.
     pub fn gap(&self) -> usize {
-        self.task.goal().saturating_sub(self.lease.computed())
+        if self.task.is_held { 0 } else { self.task.goal().saturating_sub(self.lease.computed()) }
     }
 
     pub fn is_decoding(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The engine on tiny networks, against a backend that is driven by hand.
 
 mod constraints;
+mod isolation;
 mod lifecycle;
 mod media;
 mod needs;

@@ -222,7 +222,7 @@ impl Backend for Reference {
             if pick.return_logits {
                 returned.extend_from_slice(row);
             }
-            tokens.push(pick.choose(&mut row.to_vec()));
+            tokens.push(pick.choose_if_finite(row));
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ pub(super) fn embed(pass: &Pass, op: &Embed) -> Vec<f32> {
             EmbedIndex::Position(axis) => pass.step.positions[row][axis] as usize,
             EmbedIndex::Token => match pass.step.tokens[row] {
                 Token::Known(token) => token.index(),
-                Token::Picked(pick) => pass.picked[pick as usize].index(),
+                Token::Picked(pick) => pass.picked[pick as usize].index().min(op.table.rows() - 1),
             },
         };
         pass.weight(&op.table).decode_row(entry, out);

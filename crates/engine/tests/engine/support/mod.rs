@@ -58,7 +58,12 @@ impl Setup {
                 kv_format: KvFormat::default(),
                 drafts: true,
             },
-            options: Options { prefill_rows: 40, shared_prefill_rows: 20, ..Options::default() },
+            options: Options {
+                prefill_rows: 40,
+                shared_prefill_rows: 20,
+                mask_wait: PATIENCE,
+                ..Options::default()
+            },
             capacity: |needs| needs.most,
             runs_ahead,
         }
