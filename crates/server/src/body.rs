@@ -7,14 +7,14 @@
 use std::sync::Arc;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
-use axum::extract::{FromRequest, Request};
+use axum::extract::{FromRef, FromRequest, Request};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use kiln::ScoredToken;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::app::{App, blocking};
+use crate::blocking::blocking;
 use crate::error::{ApiError, Result};
 use crate::json::{self, Object};
 use crate::{Options, limits};
@@ -178,39 +178,56 @@ pub fn discard(chunks: BodyDataStream) {
 
 /// A body that is within the limits, with room leased to parse it.
 pub struct JsonBody {
-    app: Arc<App>,
     received: Received,
     room: Option<Lease>,
 }
 
-impl FromRequest<Arc<App>> for JsonBody {
+impl<S: Sync> FromRequest<S> for JsonBody
+where
+    Arc<RequestMemory>: FromRef<S>,
+{
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let mut received = app.memory.receive(request.into_body()).await?;
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
+        let memory = Arc::<RequestMemory>::from_ref(state);
+        let mut received = memory.receive(request.into_body()).await?;
         let (values, received) =
             blocking(move || Ok((json::scan(&mut received.bytes)?, received))).await?;
-        let room = app.memory.room_to_parse(received.bytes.len(), values).await?;
-        Ok(Self { app: app.clone(), received, room })
+        let room = memory.room_to_parse(received.bytes.len(), values).await?;
+        Ok(Self { received, room })
     }
 }
 
+/// A parsed body. It keeps its room while it waits for its model.
+pub struct Parsed {
+    value: serde_json::Value,
+    /// The room that the bytes leave goes to the copies of their strings in the messages.
+    _room: [Option<Lease>; 2],
+}
+
 impl JsonBody {
-    /// Parses the body and hands it to `read`, on a thread that may block.
-    pub async fn read<T: Send + 'static>(
-        self,
-        read: impl FnOnce(&App, &Object) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let Self { app, received, room } = self;
+    pub async fn parse(self) -> Result<Parsed> {
+        let Self { received: Received { bytes, lease }, room } = self;
         blocking(move || {
-            // The room that the bytes leave goes to the copies of their strings in the messages.
-            let (Received { bytes, lease: _lease }, _room) = (received, room);
             let value = serde_json::from_slice(&bytes)
                 .map_err(|reason| ApiError::invalid("body", format!("not valid JSON: {reason}")))?;
-            drop(bytes);
-            read(&app, &Object::root(&value)?)
+            Ok(Parsed { value, _room: [lease, room] })
         })
         .await
+    }
+}
+
+impl Parsed {
+    pub fn root(&self) -> Result<Object<'_>> {
+        Object::root(&self.value)
+    }
+
+    /// Hands the request to `read`, on a thread that may block.
+    pub async fn read<T: Send + 'static>(
+        self,
+        read: impl FnOnce(&Object) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        blocking(move || read(&self.root()?)).await
     }
 }
 

@@ -11,9 +11,10 @@ use axum::middleware::Next;
 use axum::response::Response;
 use kiln::Usage;
 
-use crate::api::new_id;
-use crate::app::App;
 use crate::error::{ApiError, excerpt};
+use crate::metrics::Metrics;
+use crate::record::Record;
+use crate::wire::new_id;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
@@ -21,24 +22,12 @@ const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 /// Handlers get it as an `Extension<Arc<Exchange>>`. It is logged when its last holder drops it,
 /// which is also what happens when a client leaves. Nothing that a client wrote is kept in it.
 pub struct Exchange {
-    app: Arc<App>,
+    metrics: Arc<Metrics>,
     id: String,
     method: Method,
     path: String,
     arrived: Instant,
     record: Mutex<Record>,
-}
-
-/// Times count from the request's arrival.
-#[derive(Default)]
-pub struct Record {
-    /// Unset if the client left before any answer.
-    status: Option<StatusCode>,
-    pub usage: Option<Usage>,
-    pub admitted: Option<Duration>,
-    pub first_token: Option<Duration>,
-    /// A word for how it ended.
-    pub ending: Option<&'static str>,
 }
 
 impl Exchange {
@@ -80,14 +69,6 @@ impl Exchange {
     }
 }
 
-impl Record {
-    /// After the first token.
-    pub fn time_per_token(&self, total: Duration) -> Option<Duration> {
-        let later_tokens = self.usage?.output_tokens.checked_sub(1)?;
-        total.checked_sub(self.first_token?)?.checked_div(later_tokens as u32)
-    }
-}
-
 /// 499 is nginx's status for a client that left.
 fn status_number(record: &Record) -> u16 {
     record.status.map_or(499, |status| status.as_u16())
@@ -101,7 +82,7 @@ impl Drop for Exchange {
         if is_read && record.status == Some(StatusCode::OK) {
             return;
         }
-        self.app.metrics.count(status_number(&record), &record, total);
+        self.metrics.count(status_number(&record), &record, total);
         if let Ok(line) = self.line(&record, total) {
             tracing::info!("{line}");
         }
@@ -109,12 +90,16 @@ impl Drop for Exchange {
 }
 
 /// The outermost layer. It also puts errors in Anthropic's shape for Anthropic's clients.
-pub async fn observe(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+pub async fn observe(
+    State(metrics): State<Arc<Metrics>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let path = request.uri().path();
     let is_anthropic = path.starts_with("/v1/messages")
         || path.starts_with("/v1/models") && request.headers().contains_key("anthropic-version");
     let exchange = Arc::new(Exchange {
-        app,
+        metrics,
         id: new_id("req_"),
         method: request.method().clone(),
         path: excerpt(path).into(),

@@ -3,10 +3,7 @@
 use std::slice;
 use std::sync::Arc;
 
-use axum::Extension;
-use axum::extract::State;
 use axum::response::Response;
-use axum::routing::{MethodRouter, post};
 use futures_util::stream;
 use kiln::{
     ChatOptions, Event, FinishReason, GenerateOptions, Generation, Message, Model, OutputFormat,
@@ -14,12 +11,12 @@ use kiln::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use crate::app::App;
-use crate::body::{JsonBody, RequestMemory};
+use crate::body::Parsed;
 use crate::error::{ApiError, Result};
 use crate::exchange::Exchange;
 use crate::json::Object;
 use crate::request::{Reader, Spellings};
+use crate::served::Served;
 use crate::sse::{self, Frames};
 
 pub enum Input {
@@ -58,11 +55,14 @@ pub trait Reply: Send {
 /// Reads one API's request.
 pub type ReadJob = fn(&mut Reader, &Object) -> Result<Job>;
 
-pub fn route(read: ReadJob) -> MethodRouter<Arc<App>> {
-    post(async move |app: State<Arc<App>>, exchange: Extension<Arc<Exchange>>, body: JsonBody| {
-        let run = body.read(move |app, request| Run::start(app, request, read, exchange.0)).await?;
-        if run.streams { Ok(run.stream()) } else { run.whole(&app.memory).await }
-    })
+pub async fn respond(
+    served: Served,
+    body: Parsed,
+    read: ReadJob,
+    exchange: Arc<Exchange>,
+) -> Result<Response> {
+    let run = body.read(move |request| Run::start(served, request, read, exchange)).await?;
+    if run.streams { Ok(run.stream()) } else { run.whole().await }
 }
 
 /// A job that the engine has accepted. Dropping it cancels the work.
@@ -75,22 +75,28 @@ struct Run {
     choices: usize,
     usage: Usage,
     exchange: Arc<Exchange>,
+    served: Served,
 }
 
 impl Run {
-    fn start(app: &App, request: &Object, read: ReadJob, exchange: Arc<Exchange>) -> Result<Self> {
-        let mut reader = Reader::new(app);
+    fn start(
+        served: Served,
+        request: &Object,
+        read: ReadJob,
+        exchange: Arc<Exchange>,
+    ) -> Result<Self> {
+        let mut reader = Reader::new(&served);
         let streams = request.or_default("stream")?;
         let shows_stop_string = request.or_default("include_stop_str_in_output")?;
         let Job { input, options, reply } = read(&mut reader, request)?;
-        let generation = submit(&app.model, input, &options, &reader.spellings)?;
+        let generation = submit(&served.model, input, &options, &reader.spellings)?;
         exchange.record().ending = Some("cancelled");
         let (choices, usage) = (options.choices, Usage::default());
-        Ok(Self { generation, reply, streams, shows_stop_string, choices, usage, exchange })
+        Ok(Self { generation, reply, streams, shows_stop_string, choices, usage, exchange, served })
     }
 
-    async fn whole(mut self, memory: &RequestMemory) -> Result<Response> {
-        let mut room = None;
+    async fn whole(mut self) -> Result<Response> {
+        let (memory, mut room) = (self.served.memory.clone(), None);
         while let Some(update) = self.next().await? {
             match &update.event {
                 Event::PromptLogprobs(tokens) => memory.hold_logprobs(&mut room, tokens)?,
@@ -164,7 +170,7 @@ impl Run {
         if let Event::Finished(reason, usage) = event {
             self.usage.output_tokens += usage.output_tokens;
             self.usage.thinking_tokens += usage.thinking_tokens;
-            record.ending = Some(crate::api::finish_reason(reason));
+            record.ending = Some(crate::wire::finish_reason(reason));
         }
         record.usage = Some(self.usage);
     }

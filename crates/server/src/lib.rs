@@ -6,10 +6,13 @@
 
 mod access;
 mod api;
-mod app;
+mod blocking;
 mod body;
+mod dialect;
+mod dispatch;
 mod error;
 mod exchange;
+mod fetch;
 mod job;
 mod json;
 mod limits;
@@ -17,8 +20,13 @@ mod listen;
 mod metrics;
 mod options;
 mod page;
+mod record;
 mod request;
+mod routes;
+mod served;
 mod sse;
+mod state;
+mod wire;
 
 pub use listen::{Server, StartError};
 pub use options::Options;

@@ -16,8 +16,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::access::Access;
-use crate::app::App;
-use crate::{Options, limits};
+use crate::state::App;
+use crate::{Options, limits, routes};
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -83,7 +83,7 @@ impl Server {
         let listener = socket.listen(backlog).map_err(|reason| listen_error(address, reason))?;
         let app = App::new(model, &options);
         tracing::info!("serving {} at http://{address}", app.name);
-        let router = app.into_router(access);
+        let router = routes::router(app, access);
 
         let places = Arc::new(Semaphore::new(limits::CONNECTIONS));
         let closing = watch::Sender::new(());

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 
-use crate::app::App;
-use crate::exchange::Record;
+use crate::record::Record;
+use crate::state::App;
 
 /// In seconds.
 const BUCKETS: [f64; 15] =
@@ -44,7 +44,7 @@ impl Metrics {
     }
 }
 
-pub async fn report(app: State<Arc<App>>) -> impl IntoResponse {
+pub async fn report(app: State<App>) -> impl IntoResponse {
     let text = fmt::from_fn(|out| {
         write_load(&app, out)?;
         write_totals(&app, out)?;

@@ -45,14 +45,23 @@ impl Frames {
     }
 }
 
+impl From<Frames> for Bytes {
+    fn from(frames: Frames) -> Self {
+        frames.0.into()
+    }
+}
+
 /// The stream is dropped if the client leaves.
 pub fn response(stream: impl Stream<Item = Frames> + Send + 'static) -> Response {
+    with_body(Body::from_stream(stream.map(|frames| Ok::<_, Infallible>(Bytes::from(frames)))))
+}
+
+pub fn with_body(body: Body) -> Response {
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream; charset=utf-8"),
         (header::CACHE_CONTROL, "no-cache"),
         // Or nginx would hold the events back.
         (header::HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    let body = Body::from_stream(stream.map(|frames| Ok::<_, Infallible>(Bytes::from(frames.0))));
     (headers, body).into_response()
 }

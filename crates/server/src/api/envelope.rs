@@ -10,9 +10,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{new_id, unix_time};
-use crate::app::App;
 use crate::error::Result;
 use crate::json::Object;
+use crate::served::Served;
 use crate::sse::Frames;
 
 /// How one API names its replies.
@@ -43,12 +43,12 @@ struct Body<'a, C> {
 }
 
 impl Envelope {
-    pub fn new(app: &App, request: &Object, names: Names) -> Result<Self> {
+    pub fn new(served: &Served, request: &Object, names: Names) -> Result<Self> {
         let streams_usage = match request.optional::<Object>("stream_options")? {
             Some(options) => options.or_default("include_usage")?,
             None => false,
         };
-        let (id, created, model) = (new_id(names.id_prefix), unix_time(), app.name.clone());
+        let (id, created, model) = (new_id(names.id_prefix), unix_time(), served.name.clone());
         Ok(Self { names, id, created, model, streams_usage, first_chunk: OnceLock::new() })
     }
 

@@ -1,16 +1,14 @@
 //! `/v1/models`. One object carries OpenAI's fields and Anthropic's, because they share the path.
 
-use std::sync::Arc;
-
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use serde_json::{Value, json};
 
-use crate::app::App;
 use crate::error::{ApiError, Result};
+use crate::state::App;
 
-pub async fn list(app: State<Arc<App>>) -> Json<Value> {
+pub async fn list(app: State<App>) -> Json<Value> {
     Json(json!({
         "object": "list",
         "data": [describe(&app)],
@@ -21,7 +19,7 @@ pub async fn list(app: State<Arc<App>>) -> Json<Value> {
 }
 
 pub async fn retrieve(
-    app: State<Arc<App>>,
+    app: State<App>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>> {
     let name = name.map_err(|reason| ApiError::invalid("model", reason))?;

@@ -6,11 +6,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::chat;
-use crate::app::App;
-use crate::body::JsonBody;
 use crate::error::Result;
 use crate::json::Object;
 use crate::request::{Reader, token_ids};
+use crate::served::Served;
 
 #[derive(Serialize)]
 struct Tokenized {
@@ -20,41 +19,32 @@ struct Tokenized {
     token_strs: Option<Vec<String>>,
 }
 
-pub async fn tokenize(body: JsonBody) -> Result<Response> {
-    body.read(|app, request| {
-        app.check_model(request.optional("model")?)?;
-        let spelled: bool = request.or_default("return_token_strs")?;
-        let tokens = tokens(app, request)?;
-        let token_strs =
-            spelled.then(|| tokens.iter().map(|&id| app.model.token_text(id)).collect());
-        let max_model_len = app.model.info().context_length;
-        Ok(Json(Tokenized { count: tokens.len(), max_model_len, tokens, token_strs })
-            .into_response())
-    })
-    .await
+pub fn tokenize(served: &Served, request: &Object) -> Result<Response> {
+    let spelled: bool = request.or_default("return_token_strs")?;
+    let tokens = tokens(served, request)?;
+    let token_strs =
+        spelled.then(|| tokens.iter().map(|&id| served.model.token_text(id)).collect());
+    let max_model_len = served.model.info().context_length;
+    Ok(Json(Tokenized { count: tokens.len(), max_model_len, tokens, token_strs }).into_response())
 }
 
-fn tokens(app: &App, request: &Object) -> Result<Vec<u32>> {
+fn tokens(served: &Served, request: &Object) -> Result<Vec<u32>> {
     // `content` is llama.cpp's name.
     match (request.any_field(&["prompt", "content"]), request.field("messages")) {
         (Some(text), None) => {
             let adds_special_tokens = request.optional("add_special_tokens")?.unwrap_or(true);
-            Ok(app.model.tokenize(text.read()?, adds_special_tokens)?)
+            Ok(served.model.tokenize(text.read()?, adds_special_tokens)?)
         }
         (None, Some(_)) => {
-            let mut reader = Reader::new(app);
+            let mut reader = Reader::new(served);
             let (messages, options) = chat::conversation(&mut reader, request)?;
-            app.model.chat_tokens(&messages, &options).map_err(|it| reader.spellings.explain(it))
+            served.model.chat_tokens(&messages, &options).map_err(|it| reader.spellings.explain(it))
         }
         _ => Err(request.invalid("prompt", "give either prompt or messages")),
     }
 }
 
-pub async fn detokenize(body: JsonBody) -> Result<Response> {
-    body.read(|app, request| {
-        app.check_model(request.optional("model")?)?;
-        let tokens = token_ids(&app.model, &request.required("tokens")?)?;
-        Ok(Json(json!({"prompt": app.model.detokenize(&tokens)?})).into_response())
-    })
-    .await
+pub fn detokenize(served: &Served, request: &Object) -> Result<Response> {
+    let tokens = token_ids(&served.model, &request.required("tokens")?)?;
+    Ok(Json(json!({"prompt": served.model.detokenize(&tokens)?})).into_response())
 }

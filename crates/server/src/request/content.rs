@@ -95,10 +95,10 @@ impl Reader<'_> {
             let data = data.ok_or_else(|| url.invalid("an image's data URL must be base64"))?;
             return decode_image(data).map_err(|reason| url.invalid(reason));
         }
-        if !self.app.model.info().takes_images {
+        if !self.served.model.info().takes_images {
             return Err(url.invalid("this model takes no images"));
         }
-        let file = self.app.fetcher.fetch(url, &mut self.downloads, &self.app.memory)?;
+        let file = self.served.fetcher.fetch(url, &mut self.downloads, &self.served.memory)?;
         Ok(Part::Image(file.into()))
     }
 }

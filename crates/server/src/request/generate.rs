@@ -14,7 +14,7 @@ impl Reader<'_> {
         request: &Object,
         max_tokens: Option<usize>,
     ) -> Result<GenerateOptions> {
-        let model = &self.app.model;
+        let model = &self.served.model;
         refuse_unsupported(request, unsupported::EVERYWHERE)?;
         let mut options = model.default_options();
         sampling::read(model, request, &mut options.sampling)?;

@@ -1,7 +1,6 @@
 //! The parts of a request that several APIs share.
 
 mod content;
-mod fetch;
 mod format;
 mod generate;
 mod sampling;
@@ -10,25 +9,25 @@ mod tools;
 mod unsupported;
 
 pub use content::{non_empty_list, system_parts, text_of};
-pub use fetch::Fetcher;
 pub use generate::{logprob_count, stop_strings, token_ids};
 pub use template::{apply_verbosity, read_effort, read_template_options};
 pub use tools::{function_tool, read_tool_choice};
 pub use unsupported::{Unsupported, refuse_unsupported};
 
-use crate::app::App;
 use crate::error::ApiError;
+use crate::fetch;
+use crate::served::Served;
 
 /// The state of reading one request.
 pub struct Reader<'a> {
-    pub app: &'a App,
+    pub served: &'a Served,
     pub spellings: Spellings,
     downloads: fetch::Downloads,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(app: &'a App) -> Self {
-        Self { app, spellings: Spellings::default(), downloads: fetch::Downloads::new() }
+    pub fn new(served: &'a Served) -> Self {
+        Self { served, spellings: Spellings::default(), downloads: fetch::Downloads::new() }
     }
 }
 

@@ -14,10 +14,14 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
 
-use crate::app::{App, blocking};
+use crate::blocking::blocking;
 use crate::body::Received;
+use crate::dialect::OPENAI;
+use crate::dispatch::once_loaded;
 use crate::error::Result;
 use crate::exchange::Exchange;
+use crate::served::Served;
+use crate::state::App;
 use form::Form;
 use reply::Reply;
 use request::Asked;
@@ -40,14 +44,14 @@ impl AsRef<[u8]> for Upload {
     }
 }
 
-pub fn route(task: Task) -> MethodRouter<Arc<App>> {
-    post(async move |app: State<Arc<App>>, exchange: Extension<Arc<Exchange>>, request: Request| {
+pub fn route(task: Task) -> MethodRouter<App> {
+    post(async move |app: State<App>, exchange: Extension<Arc<Exchange>>, request: Request| {
         answer(app.0, exchange.0, task, request).await
     })
 }
 
 async fn answer(
-    app: Arc<App>,
+    app: App,
     exchange: Arc<Exchange>,
     task: Task,
     request: Request,
@@ -55,17 +59,32 @@ async fn answer(
     let (head, body) = request.into_parts();
     let mut body = app.memory.receive(body).await?;
     app.memory.keep(&mut body);
-    let (reply, asked) = blocking(move || {
+    let (served, asked, body) = blocking(move || {
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let form = Form::parse(content_type.unwrap_or_default(), &body.bytes)?;
-        app.check_model(form.text("model")?)?;
+        let served = app.serve(form.text("model")?, OPENAI)?;
         let mut asked = Asked::read(&form)?;
         asked.options.translate = task == Task::Translate;
-        let audio = Cursor::new(Upload { body, file: asked.file.clone() });
-        let transcription = app.model.transcribe(audio, &asked.options)?;
-        exchange.record().ending = Some("cancelled");
-        Ok((Reply { app, exchange, transcription, logprobs: asked.logprobs }, asked))
+        Ok((served, asked, body))
     })
     .await?;
-    if asked.streams { Ok(reply.stream()) } else { reply.whole(asked.format).await }
+    let stream = asked.streams.then_some(OPENAI);
+    once_loaded(served, stream, |served| transcribe(served, exchange, asked, body)).await
+}
+
+async fn transcribe(
+    served: Served,
+    exchange: Arc<Exchange>,
+    asked: Asked,
+    body: Received,
+) -> Result<Response> {
+    let Asked { file, options, format, streams, logprobs } = asked;
+    let reply = blocking(move || {
+        let transcription =
+            served.model.transcribe(Cursor::new(Upload { body, file }), &options)?;
+        exchange.record().ending = Some("cancelled");
+        Ok(Reply { served, exchange, transcription, logprobs })
+    })
+    .await?;
+    if streams { Ok(reply.stream()) } else { reply.whole(format).await }
 }

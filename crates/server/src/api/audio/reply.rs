@@ -11,16 +11,16 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::request::Format;
-use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::exchange::Exchange;
+use crate::served::Served;
 use crate::sse::{self, Frames};
 
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
 
 /// Dropping it cancels the work.
 pub struct Reply {
-    pub app: Arc<App>,
+    pub served: Served,
     pub exchange: Arc<Exchange>,
     pub transcription: Transcription,
     pub logprobs: bool,
@@ -91,7 +91,7 @@ impl Reply {
 
     fn with_logprobs(&self, mut body: Value, segments: &[Segment]) -> Value {
         if self.logprobs {
-            let model = &self.app.model;
+            let model = &self.served.model;
             let tokens = segments.iter().flat_map(|segment| &segment.tokens).map(|token| {
                 let (text, bytes) = (model.token_text(token.id), model.token_bytes(token.id));
                 json!({"token": text, "bytes": bytes, "logprob": token.logprob})

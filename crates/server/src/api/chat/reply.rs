@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use crate::api::envelope::{Envelope, Names};
 use crate::api::logprobs::Logprobs;
 use crate::api::{finish_reason, new_id};
-use crate::app::App;
 use crate::error::Result;
 use crate::job::Reply;
 use crate::json::Object;
+use crate::served::Served;
 use crate::sse::Frames;
 
 const NAMES: Names =
@@ -73,10 +73,10 @@ struct WireLogprobs<'a> {
 }
 
 impl ChatReply {
-    pub fn new(app: &App, request: &Object, options: &GenerateOptions) -> Result<Self> {
+    pub fn new(served: &Served, request: &Object, options: &GenerateOptions) -> Result<Self> {
         Ok(Self {
-            envelope: Envelope::new(app, request, NAMES)?,
-            speller: options.logprobs.map(|_| app.model.clone()),
+            envelope: Envelope::new(served, request, NAMES)?,
+            speller: options.logprobs.map(|_| served.model.clone()),
             choices: vec![Choice::default(); options.choices],
         })
     }

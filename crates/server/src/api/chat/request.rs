@@ -23,7 +23,6 @@ const UNSUPPORTED: &[Unsupported] = &[
 ];
 
 pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
-    reader.app.check_model(request.optional("model")?)?;
     // Even an empty object asks for a search.
     if let Some(search) = request.field("web_search_options") {
         return Err(search.invalid("is not supported; give the model a search tool"));
@@ -39,7 +38,7 @@ pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
                 return Err(request.invalid("top_logprobs", "needs logprobs to be true"));
             }
         };
-    let reply = Box::new(ChatReply::new(reader.app, request, &options)?);
+    let reply = Box::new(ChatReply::new(reader.served, request, &options)?);
     let (messages, chat) = conversation(reader, request)?;
     Ok(Job { input: Input::Chat(messages, chat), options, reply })
 }

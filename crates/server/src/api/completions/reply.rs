@@ -10,10 +10,10 @@ use serde::{Serialize, Serializer};
 use crate::api::envelope::{Envelope, Names};
 use crate::api::finish_reason;
 use crate::api::logprobs::finite;
-use crate::app::App;
 use crate::error::Result;
 use crate::job::Reply;
 use crate::json::Object;
+use crate::served::Served;
 use crate::sse::Frames;
 
 const NAMES: Names =
@@ -71,7 +71,7 @@ impl Serialize for Alternatives {
 impl CompletionReply {
     /// `echoed` has the text that starts each prompt's choices.
     pub fn new(
-        app: &App,
+        served: &Served,
         request: &Object,
         options: &GenerateOptions,
         echoed: Vec<String>,
@@ -84,8 +84,8 @@ impl CompletionReply {
         };
         let choices = echoes.enumerate().map(choice).collect();
         Ok(Self {
-            envelope: Envelope::new(app, request, NAMES)?,
-            model: app.model.clone(),
+            envelope: Envelope::new(served, request, NAMES)?,
+            model: served.model.clone(),
             choices,
         })
     }

@@ -17,8 +17,7 @@ const UNSUPPORTED: &[Unsupported] =
     &[Unsupported("suffix", "null", "put the model's fill-in-the-middle tokens in the prompt")];
 
 pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
-    let app = reader.app;
-    app.check_model(request.optional("model")?)?;
+    let served = reader.served;
     refuse_unsupported(request, UNSUPPORTED)?;
     let min_tokens = request.or_default("min_tokens")?;
     let max_tokens = request.optional("max_tokens")?.unwrap_or(DEFAULT_MAX_TOKENS.max(min_tokens));
@@ -28,13 +27,13 @@ pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
     options.prompt_logprobs = options.logprobs.filter(|_| echoes);
     let format = reader.format(request, None)?;
 
-    let mut prompts = prompts(&app.model, &request.required("prompt")?)?;
+    let mut prompts = prompts(&served.model, &request.required("prompt")?)?;
     if prompts.len() * options.choices > limits::REPLIES {
         let most = limits::REPLIES;
         return Err(request.invalid("prompt", format!("n times the prompts may be at most {most}")));
     }
     let echo = |prompt: &Prompt| match prompt {
-        Prompt::Tokens(tokens) if echoes => app.model.detokenize(tokens),
+        Prompt::Tokens(tokens) if echoes => served.model.detokenize(tokens),
         Prompt::Text(text) if echoes => Ok(text.clone()),
         _ => Ok(String::new()),
     };
@@ -42,11 +41,11 @@ pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
     if request.optional("add_special_tokens")? == Some(false) {
         for prompt in &mut prompts {
             if let Prompt::Text(text) = prompt {
-                *prompt = Prompt::Tokens(app.model.tokenize(text, false)?);
+                *prompt = Prompt::Tokens(served.model.tokenize(text, false)?);
             }
         }
     }
-    let reply = Box::new(CompletionReply::new(app, request, &options, echoed)?);
+    let reply = Box::new(CompletionReply::new(served, request, &options, echoed)?);
     Ok(Job { input: Input::Prompts(prompts, format), options, reply })
 }
 

@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use super::signature;
 use crate::api::blocks::{Block, Blocks, Ending, Kind, Writer};
 use crate::api::new_id;
-use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::job::Reply;
 use crate::json::Object;
+use crate::served::Served;
 use crate::sse::Frames;
 
 pub struct MessageReply {
@@ -35,12 +35,12 @@ struct BlockWriter<'a> {
 }
 
 impl MessageReply {
-    pub fn new(app: &App, request: &Object) -> Result<Self> {
+    pub fn new(served: &Served, request: &Object) -> Result<Self> {
         let hides_thinking = match request.optional::<Object>("thinking")? {
             Some(thinking) => thinking.optional("display")? == Some("omitted"),
             None => false,
         };
-        let model = request.optional("model")?.unwrap_or_else(|| app.name.clone());
+        let model = request.optional("model")?.unwrap_or_else(|| served.name.clone());
         let id = new_id("msg_");
         let message = Draft { id, model, hides_thinking, content: Vec::new(), finish: None };
         Ok(Self { has_started: false, blocks: Blocks::default(), message })

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use super::reply::MessageReply;
 use super::signature;
-use crate::body::JsonBody;
 use crate::error::Result;
 use crate::job::{Input, Job};
 use crate::json::{Field, Object};
@@ -14,6 +13,7 @@ use crate::request::{
     Reader, Unsupported, function_tool, non_empty_list, read_effort, read_template_options,
     refuse_unsupported, stop_strings, system_parts,
 };
+use crate::served::Served;
 
 const UNSUPPORTED: &[Unsupported] = &[
     Unsupported("n", "1", "a message has one reply"),
@@ -24,21 +24,18 @@ const UNSUPPORTED: &[Unsupported] = &[
 pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
     let mut options = reader.generate_options(request, Some(request.required("max_tokens")?))?;
     options.stop.extend(stop_strings(request.field("stop_sequences"))?);
-    let reply = Box::new(MessageReply::new(reader.app, request)?);
+    let reply = Box::new(MessageReply::new(reader.served, request)?);
     let (messages, chat) = conversation(reader, request)?;
     Ok(Job { input: Input::Chat(messages, chat), options, reply })
 }
 
-pub async fn count_tokens(body: JsonBody) -> Result<Json<Value>> {
-    body.read(|app, request| {
-        let mut reader = Reader::new(app);
-        let (messages, options) = conversation(&mut reader, request)?;
-        match app.model.chat_tokens(&messages, &options) {
-            Ok(tokens) => Ok(Json(json!({"input_tokens": tokens.len()}))),
-            Err(error) => Err(reader.spellings.explain(error)),
-        }
-    })
-    .await
+pub fn count_tokens(served: &Served, request: &Object) -> Result<Json<Value>> {
+    let mut reader = Reader::new(served);
+    let (messages, options) = conversation(&mut reader, request)?;
+    match served.model.chat_tokens(&messages, &options) {
+        Ok(tokens) => Ok(Json(json!({"input_tokens": tokens.len()}))),
+        Err(error) => Err(reader.spellings.explain(error)),
+    }
 }
 
 fn conversation(reader: &mut Reader, request: &Object) -> Result<(Vec<Message>, ChatOptions)> {

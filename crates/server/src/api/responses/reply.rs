@@ -9,9 +9,9 @@ use super::items::{ItemWriter, Items};
 use super::toolbox::Toolbox;
 use crate::api::blocks::Blocks;
 use crate::api::{new_id, unix_time};
-use crate::app::App;
 use crate::error::ApiError;
 use crate::job::Reply;
+use crate::served::Served;
 use crate::sse::Frames;
 
 /// Codex gives up on a stream that has only comments, so one keep-alive in this many is an event.
@@ -27,17 +27,17 @@ pub struct ResponseReply {
 }
 
 impl ResponseReply {
-    pub fn new(app: &App, settings: Value, toolbox: Toolbox) -> Self {
+    pub fn new(served: &Served, settings: Value, toolbox: Toolbox) -> Self {
         let mut response = settings;
         response["id"] = json!(new_id("resp_"));
         response["object"] = json!("response");
         response["created_at"] = json!(unix_time());
-        response["model"] = json!(app.name);
+        response["model"] = json!(served.name);
         response["status"] = json!("in_progress");
         for key in ["error", "incomplete_details", "usage"] {
             response[key] = Value::Null;
         }
-        let items = Items::new(app.model.clone(), toolbox);
+        let items = Items::new(served.model.clone(), toolbox);
         Self { response, blocks: Blocks::default(), items, was_cut_short: false, keep_alives: 0 }
     }
 

@@ -26,7 +26,6 @@ const UNSUPPORTED: &[Unsupported] = &[
 ];
 
 pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
-    reader.app.check_model(request.optional("model")?)?;
     refuse_unsupported(request, UNSUPPORTED)?;
     reader.spellings.note("messages", "input");
     let max_tokens = request.within("max_output_tokens", 1..=usize::MAX)?;
@@ -57,7 +56,7 @@ pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
         apply_verbosity(text, &mut messages)?;
     }
     let settings = settings(request, &options, &chat, tools)?;
-    let reply = Box::new(ResponseReply::new(reader.app, settings, toolbox));
+    let reply = Box::new(ResponseReply::new(reader.served, settings, toolbox));
     Ok(Job { input: Input::Chat(messages, chat), options, reply })
 }
 

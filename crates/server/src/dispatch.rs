@@ -1,0 +1,84 @@
+//! Finds the model that a request names, waits for it, and hands both to a handler.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::body::{Body, Bytes};
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, post};
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::time::timeout;
+
+use crate::body::JsonBody;
+use crate::dialect::Dialect;
+use crate::error::Result;
+use crate::exchange::Exchange;
+use crate::job::{self, ReadJob};
+use crate::json::Object;
+use crate::served::Served;
+use crate::sse::{self, Frames};
+use crate::state::App;
+
+/// How long a stream waits for its model before it is answered with 200. Until then a failure
+/// still gets its own status.
+const UNANSWERED: Duration = Duration::from_secs(2);
+
+/// A route that generates.
+pub fn generate(dialect: Dialect, read: ReadJob) -> MethodRouter<App> {
+    post(async move |app: State<App>, exchange: Extension<Arc<Exchange>>, body: JsonBody| {
+        let body = body.parse().await?;
+        let streams: bool = body.root()?.or_default("stream")?;
+        let served = app.serve(body.root()?.optional("model")?, dialect)?;
+        let respond = move |served| job::respond(served, body, read, exchange.0);
+        once_loaded(served, streams.then_some(dialect), respond).await
+    })
+}
+
+/// A route that has its whole answer at once. The handler may block.
+pub fn answer<T: IntoResponse + Send + 'static>(
+    dialect: Dialect,
+    handler: fn(&Served, &Object) -> Result<T>,
+) -> MethodRouter<App> {
+    post(async move |app: State<App>, body: JsonBody| {
+        let body = body.parse().await?;
+        let served = app.serve(body.root()?.optional("model")?, dialect)?;
+        let served = served.await?;
+        body.read(move |request| handler(&served, request)).await
+    })
+}
+
+/// Responds when the model is there. A `stream` is kept alive through a long wait.
+pub async fn once_loaded<F: Future<Output = Result<Response>> + Send>(
+    served: impl Future<Output = Result<Served>> + Send + 'static,
+    stream: Option<Dialect>,
+    respond: impl FnOnce(Served) -> F + Send + 'static,
+) -> Result<Response> {
+    let Some(dialect) = stream else { return respond(served.await?).await };
+    let mut served = Box::pin(served);
+    match timeout(UNANSWERED, &mut served).await {
+        Ok(served) => respond(served?).await,
+        Err(_) => Ok(kept_alive(async { respond(served.await?).await }.boxed(), dialect)),
+    }
+}
+
+/// Keep-alives, and then the stream that `response` gives.
+fn kept_alive(response: BoxFuture<'static, Result<Response>>, dialect: Dialect) -> Response {
+    let part = |write: &dyn Fn(&mut Frames)| {
+        let mut frames = Frames::default();
+        write(&mut frames);
+        Body::from(Bytes::from(frames))
+    };
+    let later = stream::unfold(Some(response), move |response| async move {
+        let mut response = response?;
+        Some(match timeout(sse::KEEP_ALIVE, &mut response).await {
+            Err(_silence) => (part(&Frames::keep_alive), Some(response)),
+            Ok(Ok(response)) => (response.into_body(), None),
+            Ok(Err(error)) => (part(&|frames| (dialect.fail)(&error, frames)), None),
+        })
+    });
+    let parts = stream::iter([part(&Frames::keep_alive)]).chain(later);
+    sse::with_body(Body::from_stream(parts.flat_map(Body::into_data_stream)))
+}

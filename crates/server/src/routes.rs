@@ -1,0 +1,111 @@
+//! The table of routes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::from_fn_with_state;
+use axum::routing::get;
+
+use crate::access::{self, Access};
+use crate::api::{audio, chat, completions, messages, models, responses, tokens};
+use crate::dialect::{ANTHROPIC, OPENAI, RESPONSES};
+use crate::dispatch::{answer, generate};
+use crate::error::{ApiError, Result, excerpt};
+use crate::state::App;
+use crate::{body, exchange, metrics, page};
+
+pub fn router(app: App, access: Access) -> Router {
+    let (access, metrics) = (Arc::new(access), app.metrics.clone());
+    let routes = Router::new()
+        .route("/v1/chat/completions", generate(OPENAI, chat::read))
+        .route("/v1/completions", generate(OPENAI, completions::read))
+        .route("/v1/responses", generate(RESPONSES, responses::read))
+        .route("/v1/messages", generate(ANTHROPIC, messages::read))
+        .route("/v1/messages/count_tokens", answer(ANTHROPIC, messages::count_tokens))
+        .route("/v1/audio/transcriptions", audio::route(audio::Task::Transcribe))
+        .route("/v1/audio/translations", audio::route(audio::Task::Translate))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
+        .route("/tokenize", answer(OPENAI, tokens::tokenize))
+        .route("/detokenize", answer(OPENAI, tokens::detokenize))
+        .route("/metrics", get(metrics::report))
+        .method_not_allowed_fallback(wrong_method)
+        .fallback(no_route)
+        // Routes above this line need the key.
+        .layer(from_fn_with_state(access.clone(), access::require_key))
+        .route("/health", get(health));
+    let routes = page::add_routes(routes).with_state(app);
+    let routes = match access.cors() {
+        Some(cors) => routes.layer(cors),
+        None => routes,
+    };
+    routes
+        .layer(from_fn_with_state(access, access::require_site))
+        .layer(from_fn_with_state(metrics, exchange::observe))
+}
+
+async fn health(app: State<App>) -> Result<axum::Json<serde_json::Value>> {
+    app.model.health()?;
+    Ok(axum::Json(serde_json::json!({"status": "ok"})))
+}
+
+async fn no_route(request: Request) -> ApiError {
+    refuse(StatusCode::NOT_FOUND, request)
+}
+
+async fn wrong_method(request: Request) -> ApiError {
+    refuse(StatusCode::METHOD_NOT_ALLOWED, request)
+}
+
+fn refuse(status: StatusCode, request: Request) -> ApiError {
+    let message =
+        format!("there is no route {} {}", request.method(), excerpt(request.uri().path()));
+    body::discard(request.into_body().into_data_stream());
+    ApiError::new(status, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::{Body, to_bytes};
+    use hyper::service::Service;
+    use hyper_util::service::TowerToHyperService;
+    use kiln::{Device, LoadOptions, Model};
+    use kiln_models::fixtures::Fixture;
+
+    use super::*;
+    use crate::Options;
+
+    #[tokio::test]
+    async fn a_stopped_engine_ends_its_streams_and_turns_health_to_503() {
+        let folder = tempfile::tempdir().unwrap();
+        Fixture::named("qwen3").write(folder.path());
+        let mut load = LoadOptions::default();
+        load.device = Device::Reference;
+        let model = Model::load(folder.path().to_str().unwrap(), &load).unwrap();
+        let options = Options::default();
+        let access = Access::new(&options, [127, 0, 0, 1].into()).unwrap();
+        let router = TowerToHyperService::new(router(App::new(model.clone(), &options), access));
+        let send = async |method: &str, path: &str, body: &'static str| {
+            let request = Request::builder().method(method).uri(path).header("host", "localhost");
+            router.call(request.body(Body::from(body)).unwrap()).await.unwrap()
+        };
+        let text = async |body: Body| {
+            String::from_utf8(to_bytes(body, usize::MAX).await.unwrap().into()).unwrap()
+        };
+        let endless =
+            r#"{"prompt": "a", "n": 128, "max_tokens": 9999, "ignore_eos": true, "stream": true}"#;
+
+        assert_eq!(send("GET", "/health", "").await.status(), StatusCode::OK);
+        let stream = send("POST", "/v1/completions", endless).await;
+        assert_eq!(stream.status(), StatusCode::OK);
+        model.shut_down();
+        assert!(text(stream.into_body()).await.contains("the engine was shut down"));
+        for (method, path, body) in [("GET", "/health", ""), ("POST", "/v1/completions", endless)] {
+            let response = send(method, path, body).await;
+            assert_eq!(response.status(), StatusCode::SERVICE_UNAVAILABLE);
+            assert!(text(response.into_body()).await.contains("the engine was shut down"));
+        }
+    }
+}
