@@ -5,9 +5,11 @@
 
 mod cases;
 mod rig;
+mod transfers;
 
 pub use cases::all as cases;
 pub use kiln_program::compare::{Arithmetic, Sensitivity};
+pub use transfers::assert_transfers;
 
 use kiln_program::compare::Observation;
 use kiln_program::pick::Pick;
@@ -115,5 +117,10 @@ mod tests {
     #[test]
     fn every_small_case_is_a_valid_program() {
         assert_conforms(&ReferenceDevice, Arithmetic::Half, Size::Small);
+    }
+
+    #[test]
+    fn the_reference_moves_pages_and_slots() {
+        assert_transfers(&ReferenceDevice, 3);
     }
 }

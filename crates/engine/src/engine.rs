@@ -4,7 +4,9 @@ use crate::mailbox::{Command, Control, Mailbox};
 use crate::needs::covers;
 use crate::rules::Rules;
 use crate::runner::Runner;
-use crate::{Backlog, Drafter, Needs, Options, Refusal, Request, RequestId, Sink, Stats, Stopped};
+use crate::{
+    Backlog, DiskModel, Drafter, Needs, Options, Refusal, Request, RequestId, Sink, Stats, Stopped,
+};
 use kiln_program::{Backend, Capacity, Limits, Network, OpProfile};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
@@ -38,6 +40,8 @@ pub enum StartError {
     DraftVocabulary { draft: usize, target: usize },
     #[error("an encoder-decoder model cannot draft")]
     DraftSource,
+    #[error("cannot set up the disk cache: {0}")]
+    Transfers(kiln_program::Error),
     #[error("cannot start the engine's thread: {0}")]
     Thread(#[from] std::io::Error),
 }
@@ -73,12 +77,14 @@ impl Engine {
         capacity: Capacity,
         options: Options,
         drafter: Option<Box<dyn Drafter>>,
+        disk: Option<DiskModel>,
     ) -> Result<Self, StartError> {
         StartError::check(network, &limits, &capacity, drafter.is_some())?;
         let rules = Rules::new(network, &limits, &capacity);
         let mailbox = Arc::new(Mailbox::new(limits.sequences.saturating_add(options.queue_limit)));
-        let runner =
+        let mut runner =
             Runner::new(backend, network, limits, &capacity, options, drafter, mailbox.clone());
+        disk.map_or(Ok(()), |disk| runner.keep_on_disk(disk, &limits))?;
         let thread = thread::Builder::new().name("kiln-engine".into()).spawn(|| runner.run())?;
         Ok(Self(Arc::new(Handle { rules, mailbox, thread: Mutex::new(Some(thread)) })))
     }
@@ -122,7 +128,8 @@ impl Engine {
         receiver.recv().map_err(|_| self.health().err().unwrap_or(Stopped::Shutdown))
     }
 
-    /// Fails the unfinished requests, and returns once the backend is dropped.
+    /// Fails the unfinished requests, and returns once the disk cache is written and the backend
+    /// dropped.
     pub fn shutdown(&self) {
         self.0.shutdown();
     }

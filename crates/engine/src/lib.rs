@@ -6,6 +6,7 @@
 
 mod backlog;
 mod cache;
+mod disk;
 mod engine;
 mod event;
 mod guard;
@@ -20,6 +21,7 @@ mod scheduler;
 mod speculation;
 
 pub use backlog::Backlog;
+pub use disk::{DiskCache, DiskLimits, DiskModel, DiskStats, DiskUsage};
 pub use engine::{Engine, StartError, Ticket};
 pub use event::{
     Event, Failure, Finish, Generated, Logprobs, Occupancy, Refusal, Sink, Stats, Stopped,

@@ -4,6 +4,7 @@ use crate::options::QUEUE_TOKENS;
 use crate::{Refusal, Request, RequestId, Sink, Stats, Stopped};
 use kiln_program::OpProfile;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::{Duration, Instant};
 
 pub(crate) enum Command {
     /// The requests of one caller.
@@ -94,9 +95,10 @@ impl Mailbox {
         self.lock().stopped.clone().map_or(Ok(()), Err)
     }
 
-    /// Blocks until there is a command.
-    pub fn wait(&self) {
-        drop(self.arrival.wait_while(self.lock(), |state| state.commands.is_empty()));
+    /// Blocks until there is a command, or until that time.
+    pub fn wait(&self, until: Option<Instant>) {
+        let time = until.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+        drop(self.arrival.wait_timeout_while(self.lock(), time, |state| state.commands.is_empty()));
     }
 
     pub fn take(&self) -> Vec<Command> {

@@ -2,6 +2,7 @@
 
 use crate::Options;
 use crate::cache::{Layout, PoolUse};
+use crate::disk::DiskTier;
 use crate::options::QUEUE_TOKENS;
 use kiln_program::{Capacity, Costs, Limits, Network, PAGE_TOKENS, Pool, Value};
 
@@ -138,4 +139,5 @@ fn fixed_host_bytes(network: &Network, limits: &Limits, options: &Options) -> us
         + encoder_inputs.max().unwrap_or(0)
         + queue;
     words * size_of::<u32>()
+        + usize::from(options.disk_cache) * DiskTier::host_bytes(network, limits)
 }

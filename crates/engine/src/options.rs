@@ -6,6 +6,8 @@ use std::time::Duration;
 pub struct Options {
     /// Whether requests reuse each other's pages and snapshots.
     pub prefix_cache: bool,
+    /// Whether to plan memory for a tier on disk under that.
+    pub disk_cache: bool,
     /// How many requests may wait, beyond those that can run at once.
     pub queue_limit: usize,
     /// The most prompt rows in a step, within [`kiln_program::Limits::step_rows`]. Only a two-way
@@ -21,6 +23,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             prefix_cache: true,
+            disk_cache: false,
             queue_limit: 256,
             prefill_rows: 512,
             shared_prefill_rows: 128,

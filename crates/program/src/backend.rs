@@ -1,6 +1,7 @@
 //! The seam between the engine and the kernels.
 
 use crate::pick::{Pick, Picked};
+use crate::transfer::Transfers;
 use crate::{KvFormat, Network, ProgramId, Result, Step, Value};
 
 /// The largest decoder step, from which a backend sizes its activations.
@@ -110,6 +111,11 @@ pub trait Backend: Send {
     /// Blocks until all work is done, and returns the rows of one of [`crate::Program::kept`] from
     /// the latest step, which must have been of that program.
     fn read(&mut self, program: ProgramId, value: Value) -> Result<Vec<f32>>;
+
+    /// The way to its pages and slots, if it has one.
+    fn transfers(&mut self) -> Option<&mut dyn Transfers> {
+        None
+    }
 
     /// Says that no step will come soon, so that threads stop spinning.
     fn rest(&mut self) {}

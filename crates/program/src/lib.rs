@@ -16,6 +16,7 @@ pub mod pick;
 pub mod reference;
 mod step;
 mod storage;
+pub mod transfer;
 pub mod turbo;
 mod validate;
 mod weights;

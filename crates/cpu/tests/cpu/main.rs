@@ -2,3 +2,4 @@ mod conformance;
 mod identity;
 mod network;
 mod resources;
+mod transfers;

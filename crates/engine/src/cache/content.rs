@@ -2,7 +2,13 @@
 
 use crate::{ContentHash, MediaSpan, Prompt};
 use kiln_program::{PAGE_TOKENS, TokenId};
+use sha2::{Digest, Sha256};
 use std::ops::Range;
+
+/// Names a prefix of whole pages in any process: a hash of its last page's key, and of the name
+/// before it. The default names the empty prefix.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PrefixName(pub [u8; 32]);
 
 /// With the pages before it, this decides all that a page holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +22,27 @@ enum MediaKey {
     Salt(ContentHash),
     Source(ContentHash),
     Span { hash: ContentHash, tokens: Range<usize>, two_way: bool },
+}
+
+impl PageKey {
+    pub fn name_after(&self, parent: PrefixName) -> PrefixName {
+        let mut hash = Sha256::new_with_prefix(parent.0);
+        hash.update(self.tokens.map(|token| token.0.to_le_bytes()).as_flattened());
+        for key in &self.media {
+            let (kind, content, tokens) = match key {
+                MediaKey::Salt(hash) => (0, hash, &(0..0)),
+                MediaKey::Source(hash) => (1, hash, &(0..0)),
+                MediaKey::Span { hash, tokens, two_way } => {
+                    (2 + usize::from(*two_way), hash, tokens)
+                }
+            };
+            hash.update(
+                [kind, tokens.start, tokens.end].map(|n| (n as u64).to_le_bytes()).concat(),
+            );
+            hash.update(content.0);
+        }
+        PrefixName(hash.finalize().into())
+    }
 }
 
 impl MediaSpan {
@@ -33,6 +60,31 @@ impl Prompt {
             tokens: std::array::from_fn(|index| self.tokens[tokens.start + index]),
             media: whole.into_iter().flatten().filter(|_| page == 0).chain(spans).collect(),
         }
+    }
+
+    /// The name of the prefix that each of the first so many pages ends.
+    pub(crate) fn prefix_names(&self, pages: usize) -> Vec<PrefixName> {
+        let mut name = PrefixName::default();
+        let next = |page| {
+            name = self.page_key(page).name_after(name);
+            name
+        };
+        (0..pages).map(next).collect()
+    }
+
+    /// Where to keep snapshots for prompts that part from this one after so many tokens: at the
+    /// last boundary before. That may lose a whole picture, which the next boundary saves if the
+    /// prompts still agree.
+    pub(crate) fn cuts(&self, tokens: usize) -> impl Iterator<Item = usize> {
+        let split = self.split_span(tokens / PAGE_TOKENS * PAGE_TOKENS);
+        let after = split.map(|span| self.boundary(span.end.next_multiple_of(PAGE_TOKENS)));
+        [self.boundary(tokens)].into_iter().chain(after)
+    }
+
+    /// The point that serves a repeat of a prompt of that length, unless one of its own does.
+    pub(crate) fn point_for_a_repeat(&self, length: usize) -> Option<usize> {
+        const NEAR_THE_END: usize = 2 * PAGE_TOKENS;
+        self.snapshot_points.iter().all(|point| point + NEAR_THE_END < length).then(|| length - 1)
     }
 
     /// The indices of the media spans that overlap those tokens.

@@ -79,6 +79,10 @@ impl Layout {
         self.recurrent || self.pools.iter().any(|usage| usage.is_window())
     }
 
+    pub fn reads_a_source(&self) -> bool {
+        self.pools.iter().any(|usage| matches!(usage, PoolUse::Source { .. }))
+    }
+
     /// How many sources the pools hold, or `None` if the network reads none.
     pub fn sources(&self, capacity: &Capacity) -> Option<usize> {
         let held = |(usage, total): (&PoolUse, &usize)| match usage {
@@ -103,7 +107,7 @@ impl Layout {
     /// The size of the cache manager's own records.
     pub fn host_bytes(&self, capacity: &Capacity) -> usize {
         /// A node with its lists, and its entry in the eviction order.
-        const NODE_BYTES: usize = 320;
+        const NODE_BYTES: usize = 352;
         const ID_BYTES: usize = 12;
         let ids = capacity.pages.iter().sum::<usize>() + capacity.slots + capacity.media_rows;
         let windows = self.pools.iter().filter(|usage| usage.is_window());

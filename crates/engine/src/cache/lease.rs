@@ -3,7 +3,7 @@
 use super::snapshots::Resume;
 use super::trie::NodeId;
 use crate::Prompt;
-use kiln_program::{PAGE_TOKENS, PageId, SlotId};
+use kiln_program::{PageId, SlotId};
 use std::collections::BTreeSet;
 
 /// Comes from [`super::Cache::attach`], and must go back to [`super::Cache::release`].
@@ -48,11 +48,7 @@ impl Lease {
 
     /// Asks for a lasting snapshot at the last possible boundary within so many tokens.
     pub fn mark(&mut self, content: &Prompt, tokens: usize) {
-        self.points.insert(content.boundary(tokens));
-        // That may lose a whole picture, which the next boundary saves if the prompts still agree.
-        if let Some(span) = content.split_span(tokens / PAGE_TOKENS * PAGE_TOKENS) {
-            self.points.insert(content.boundary(span.end.next_multiple_of(PAGE_TOKENS)));
-        }
+        self.points.extend(content.cuts(tokens));
     }
 
     /// Keeps so many of the latest step's tentative rows.

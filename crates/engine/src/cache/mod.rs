@@ -11,11 +11,14 @@ mod lease;
 mod ledger;
 mod prefix;
 mod snapshots;
+mod stored;
 mod trie;
 
+pub(crate) use content::PrefixName;
 pub(crate) use encoded::{Encoded, EncodedStore};
 pub(crate) use layout::{Layout, PoolUse};
 pub(crate) use lease::Lease;
+pub(crate) use stored::{Landing, Restored, Stop, Stored};
 
 use crate::{Occupancy, Prompt};
 use kiln_program::{Capacity, PAGE_TOKENS, PageId, Recurrence, Sequence, SlotId};

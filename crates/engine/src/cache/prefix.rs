@@ -18,18 +18,10 @@ impl Cache {
 
     /// Resumes from the deepest node, within `most` tokens, at which every layer can.
     pub fn attach(&mut self, content: &Prompt, most: usize) -> Lease {
-        let mut path = vec![NodeId::ROOT];
-        for page in 0..most / PAGE_TOKENS {
-            let Some(child) = self.trie.child(path[page], &content.page_key(page)) else { break };
-            path.push(child);
-        }
-        let needs_snapshot = self.layout.needs_snapshots();
-        let resumable = |&depth: &usize| {
-            content.split_span(depth * PAGE_TOKENS).is_none()
-                && (!needs_snapshot || self.snapshots.get(path[depth]).is_some())
-        };
-        let depth = (1..path.len()).rev().find(resumable).unwrap_or(0);
+        let path = self.path(content, most);
+        let depth = self.deepest_resumable(content, &path);
         let mut lease = self.lease_at(&path[..=depth]);
+        self.take_up_snapshot(&mut lease);
 
         // Where prompts have parted once, they will again.
         lease.mark(content, (path.len() - 1) * PAGE_TOKENS);
@@ -84,35 +76,55 @@ impl Cache {
         true
     }
 
-    fn lease_at(&mut self, path: &[NodeId]) -> Lease {
+    /// The root, and the nodes of the pages within `most` tokens as far as the trie has them.
+    pub(super) fn path(&self, content: &Prompt, most: usize) -> Vec<NodeId> {
+        let mut path = vec![NodeId::ROOT];
+        for page in 0..most / PAGE_TOKENS {
+            let Some(child) = self.trie.child(path[page], &content.page_key(page)) else { break };
+            path.push(child);
+        }
+        path
+    }
+
+    pub(super) fn deepest_resumable(&self, content: &Prompt, path: &[NodeId]) -> usize {
+        let needs_snapshot = self.layout.needs_snapshots();
+        let resumable = |&depth: &usize| {
+            content.split_span(depth * PAGE_TOKENS).is_none()
+                && (!needs_snapshot || self.snapshots.get(path[depth]).is_some())
+        };
+        (1..path.len()).rev().find(resumable).unwrap_or(0)
+    }
+
+    /// A lease on the path's pages, with no window or state yet.
+    pub(super) fn lease_at(&mut self, path: &[NodeId]) -> Lease {
         let (published, tip) = (path.len() - 1, path[path.len() - 1]);
         let mut tables: Vec<Table> = self.pools.iter().map(|_| Table::default()).collect();
         for (index, pool) in whole_pools(&self.layout.pools).enumerate() {
             tables[pool].pages.extend(path[1..].iter().map(|&node| self.trie.pages(node)[index]));
-        }
-        let snapshot = self.snapshots.get(tip);
-        let windows = snapshot.iter().flat_map(|snapshot| &snapshot.windows);
-        for ((table, usage), window) in tables.iter_mut().zip(&self.layout.pools).zip(windows) {
-            if usage.is_window() {
-                table.released = published - window.len();
-                table.pages.resize(table.released, PageId::default());
-                table.pages.extend(window);
-            }
-        }
-        for (ledger, table) in self.pools.iter_mut().zip(&tables) {
-            table.held().iter().for_each(|page| ledger.hold(page.0, Holder::User));
-        }
-        let state = snapshot.and_then(|snapshot| snapshot.state);
-        if let Some(state) = state {
-            self.slots.hold(state.slot.0, Holder::User);
+            tables[pool].pages.iter().for_each(|page| self.pools[pool].hold(page.0, Holder::User));
         }
         self.trie.pin(tip);
-        let computed = published * PAGE_TOKENS;
-        Lease { computed, tables, tip, published, state, ..Lease::default() }
+        Lease { computed: published * PAGE_TOKENS, tables, tip, published, ..Lease::default() }
+    }
+
+    fn take_up_snapshot(&mut self, lease: &mut Lease) {
+        let Some(snapshot) = self.snapshots.get(lease.tip) else { return };
+        for (pool, (table, window)) in lease.tables.iter_mut().zip(&snapshot.windows).enumerate() {
+            if self.layout.pools[pool].is_window() {
+                table.released = lease.published - window.len();
+                table.pages.resize(table.released, PageId::default());
+                table.pages.extend(window);
+                window.iter().for_each(|page| self.pools[pool].hold(page.0, Holder::User));
+            }
+        }
+        lease.state = snapshot.state;
+        if let Some(state) = lease.state {
+            self.slots.hold(state.slot.0, Holder::User);
+        }
     }
 
     /// If the trie has the page already, the lease takes that copy, so none is held twice.
-    fn publish_page(&mut self, lease: &mut Lease, content: &Prompt) {
+    pub(super) fn publish_page(&mut self, lease: &mut Lease, content: &Prompt) {
         let (page, pools) = (lease.published, whole_pools(&self.layout.pools));
         let key = content.page_key(page);
         let node = self.trie.child(lease.tip, &key).unwrap_or_else(|| {
@@ -135,7 +147,7 @@ impl Cache {
 
     /// Saves the lease's state at its tip, and says whether that made a new snapshot. Nothing is
     /// copied: the next step finds the slot claimed, and writes to another.
-    fn save_snapshot(&mut self, lease: &Lease) -> bool {
+    pub(super) fn save_snapshot(&mut self, lease: &Lease) -> bool {
         let cut = lease.published * PAGE_TOKENS;
         if !self.layout.needs_snapshots() || self.snapshots.get(lease.tip).is_some() {
             self.snapshots.touch(lease.tip, Rank::Wanted);
@@ -152,7 +164,7 @@ impl Cache {
             _ => Vec::new(),
         };
         let windows = self.layout.pools.iter().zip(&lease.tables).map(window).collect();
-        let snapshot = Snapshot { state, windows };
+        let snapshot = Snapshot { state, windows, serial: self.snapshots.next_serial(), uses: 0 };
         self.count_keeper(&snapshot, Ledger::hold);
         self.snapshots.insert(lease.tip, snapshot, Rank::Wanted);
         if self.snapshots.len() > self.most_snapshots
@@ -185,6 +197,6 @@ impl Cache {
 }
 
 /// The pools whose pages the trie's nodes hold, in the order in which they hold them.
-fn whole_pools(pools: &[PoolUse]) -> impl Iterator<Item = usize> + Clone {
+pub(super) fn whole_pools(pools: &[PoolUse]) -> impl Iterator<Item = usize> + Clone {
     (0..pools.len()).filter(|&pool| pools[pool] == PoolUse::Whole)
 }

@@ -16,6 +16,10 @@ pub(super) struct Snapshot {
     pub state: Option<Resume>,
     /// For each pool, the pages of its window, or none if it has no window.
     pub windows: Vec<Vec<PageId>>,
+    /// Tells it from a later snapshot of the same prefix.
+    pub serial: u64,
+    /// How many callers have resumed from it.
+    pub uses: u32,
 }
 
 /// All superseded snapshots go before any other.
@@ -41,6 +45,16 @@ impl Snapshots {
 
     pub fn get(&self, node: NodeId) -> Option<&Snapshot> {
         self.by_node.get(&node).map(|(_, snapshot)| snapshot)
+    }
+
+    pub fn count_use(&mut self, node: NodeId) {
+        if let Some((_, snapshot)) = self.by_node.get_mut(&node) {
+            snapshot.uses = snapshot.uses.saturating_add(1);
+        }
+    }
+
+    pub fn next_serial(&self) -> u64 {
+        self.clock
     }
 
     pub fn rank(&self, node: NodeId) -> Option<Rank> {

@@ -1,6 +1,6 @@
 //! The prefix trie: a node for each full page of tokens, evicted from the leaves.
 
-use super::content::PageKey;
+use super::content::{PageKey, PrefixName};
 use kiln_program::PageId;
 use std::collections::BTreeSet;
 
@@ -16,6 +16,7 @@ impl NodeId {
 struct Node {
     parent: NodeId,
     key: PageKey,
+    name: PrefixName,
     /// Nearly always one, so a search beats a hash.
     children: Vec<NodeId>,
     /// One for each pool whose pages a sequence keeps whole.
@@ -49,6 +50,11 @@ impl Trie {
         self.node(parent).children.iter().copied().find(|&child| self.node(child).key == *key)
     }
 
+    /// Once a node is evicted, its id has the root's name or another's.
+    pub fn name(&self, id: NodeId) -> PrefixName {
+        self.node(id).name
+    }
+
     pub fn pages(&self, id: NodeId) -> &[PageId] {
         &self.node(id).pages
     }
@@ -58,7 +64,8 @@ impl Trie {
             self.nodes.push(Node::default());
             NodeId(self.nodes.len() as u32 - 1)
         });
-        self.change(id, |node| *node = Node { parent, key, pages, ..Node::default() });
+        let name = key.name_after(self.name(parent));
+        self.change(id, |node| *node = Node { parent, key, name, pages, ..Node::default() });
         self.change(parent, |node| node.children.push(id));
         id
     }

@@ -15,6 +15,8 @@ pub(super) struct Flight {
     spans: Vec<Span>,
     /// One for each output row.
     outputs: Vec<Output>,
+    pub rows: usize,
+    pub submitted: Instant,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +34,10 @@ impl Flight {
             && self.outputs.iter().all(|output| !output.on_host)
     }
 
+    pub fn is_mostly_prefill(&self) -> bool {
+        self.rows >= 16 * self.outputs.len().max(1)
+    }
+
     pub fn spans(&self) -> &[Span] {
         &self.spans
     }
@@ -39,9 +45,15 @@ impl Flight {
 
 impl Requests {
     /// Says how to choose from each output row. Every earlier step must be settled.
-    pub fn picks(&mut self, spans: Vec<Span>) -> (Vec<Pick>, Flight) {
-        let rows = spans.last().map_or(0, |span| span.outputs.end);
-        let (mut picks, mut outputs) = (vec![Pick::default(); rows], vec![Output::default(); rows]);
+    pub fn picks(
+        &mut self,
+        spans: Vec<Span>,
+        rows: usize,
+        submitted: Instant,
+    ) -> (Vec<Pick>, Flight) {
+        let count = spans.last().map_or(0, |span| span.outputs.end);
+        let (mut picks, mut outputs) =
+            (vec![Pick::default(); count], vec![Output::default(); count]);
         let deadline = self.mask_threads.deadline();
         for span in &spans {
             if let Err(cause) = self.pick_span(span, deadline, &mut picks, &mut outputs) {
@@ -50,7 +62,7 @@ impl Requests {
         }
         let returned = outputs.iter_mut().zip(&picks).filter(|(_, pick)| pick.return_logits);
         returned.enumerate().for_each(|(row, (output, _))| output.returned = Some(row));
-        (picks, Flight { spans, outputs })
+        (picks, Flight { spans, outputs, rows, submitted })
     }
 
     pub fn settle(&mut self, flight: &Flight, picked: Picked) {

@@ -1,22 +1,24 @@
 //! The loop on the engine's thread, which owns the scheduler and the backend.
 
+mod disk;
 mod encode;
 mod flight;
 mod masks;
 mod requests;
 
+use crate::disk::DiskTier;
 use crate::guard::guarded;
 use crate::mailbox::{Command, Control, Mailbox};
 use crate::scheduler::Scheduler;
 use crate::speculation::Speculation;
-use crate::{Drafter, Options, Stopped};
+use crate::{DiskModel, Drafter, Options, StartError, Stopped};
 use flight::Flight;
 use kiln_program::{Backend, Capacity, Limits, Network, ProgramId, Result, Step};
 use masks::MaskThreads;
 use requests::Requests;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) struct Runner {
     backend: Box<dyn Backend>,
@@ -26,6 +28,9 @@ pub(crate) struct Runner {
     /// Kept from one round to the next for its allocations.
     step: Step,
     flight: Option<Flight>,
+    /// From submitting the latest settled step to having its tokens.
+    step_time: Duration,
+    disk: Option<DiskTier>,
 }
 
 impl Runner {
@@ -45,7 +50,23 @@ impl Runner {
         let mut requests = Requests::new(scheduler, speculation, masks, vocabulary, limits.context);
         requests.deliver(&mailbox);
         let (network, step) = (network.clone(), Step::default());
-        Self { backend, network, mailbox, requests, step, flight: None }
+        Self {
+            backend,
+            network,
+            mailbox,
+            requests,
+            step,
+            flight: None,
+            step_time: Duration::ZERO,
+            disk: None,
+        }
+    }
+
+    /// Puts a tier on disk under the prefix cache.
+    pub fn keep_on_disk(&mut self, model: DiskModel, limits: &Limits) -> Result<(), StartError> {
+        let cache = self.requests.scheduler.cache();
+        self.disk = DiskTier::open(model, &mut *self.backend, &self.network, limits, cache)?;
+        Ok(())
     }
 
     /// Serves until it is shut down or broken, and then fails whatever is unfinished.
@@ -63,6 +84,11 @@ impl Runner {
             _ => Vec::new(),
         });
         self.requests.abandon(unread.map(|(id, _, sink)| (id, sink)), &cause);
+        if cause == Stopped::Shutdown
+            && let Ok(Err(error)) = guarded(|| self.flush_disk())
+        {
+            tracing::warn!("cannot write the last conversations to the disk cache: {error}");
+        }
     }
 
     fn serve(&mut self) -> Result<()> {
@@ -76,7 +102,9 @@ impl Runner {
             let stalled = !had_flight && changes == self.requests.scheduler.changes();
             if (stalled || self.requests.replies.is_empty()) && self.flight.is_none() {
                 self.backend.rest();
-                self.mailbox.wait();
+                self.step_time = Duration::ZERO;
+                let until = self.next_turn_of_disk();
+                self.mailbox.wait(until);
             }
         }
     }
@@ -87,10 +115,11 @@ impl Runner {
         for command in self.mailbox.take() {
             match command {
                 Command::Submit(group) => {
-                    let mut first = None;
+                    let ids: Vec<_> = group.iter().map(|&(id, ..)| id).collect();
                     for (id, request, sink) in group {
-                        self.requests.add(id, *first.get_or_insert(id), request, sink);
+                        self.requests.add(id, ids[0], request, sink);
                     }
+                    self.look_up(&ids);
                 }
                 Command::Wake => {}
                 Command::Cancel(id) => self.requests.cancel(id),
@@ -120,6 +149,7 @@ impl Runner {
         let deadline = if is_idle { self.requests.mask_threads.deadline() } else { Instant::now() };
         self.requests.collect_masks(deadline);
         self.requests.pace();
+        self.tend_disk()?;
         self.prepare()?;
         if self.flight.is_none() {
             self.requests.draft(&mut *self.backend)?;
@@ -129,10 +159,11 @@ impl Runner {
         if spans.is_empty() {
             return self.settle();
         }
+        let submitted = Instant::now();
         self.backend.forward(ProgramId::DECODER, &self.step)?;
         self.requests.totals.steps += 1;
         self.settle()?;
-        let (picks, flight) = self.requests.picks(spans);
+        let (picks, flight) = self.requests.picks(spans, self.step.tokens.len(), submitted);
         self.backend.pick(&picks)?;
         self.report_kept(flight.spans())?;
         self.flight = Some(flight);
@@ -142,6 +173,9 @@ impl Runner {
     /// Admits requests, and runs the encoders that the next step needs.
     fn prepare(&mut self) -> Result<()> {
         let prepared = self.requests.scheduler.prepare();
+        if let Some(disk) = &mut self.disk {
+            prepared.restores.into_iter().for_each(|(id, it)| disk.restorer.restore(id, it));
+        }
         let mut started = prepared.admitted;
         started.retain(|&(id, cached_tokens)| self.requests.start(id, cached_tokens));
         for encoding in prepared.encodings {
@@ -159,6 +193,10 @@ impl Runner {
     fn settle(&mut self) -> Result<()> {
         if let Some(flight) = self.flight.take() {
             self.requests.settle(&flight, self.backend.wait()?);
+            self.step_time = flight.submitted.elapsed();
+            if let Some(disk) = self.disk.as_mut().filter(|_| flight.is_mostly_prefill()) {
+                disk.restorer.record_prefill(self.step_time, flight.rows);
+            }
             self.requests.deliver(&self.mailbox);
         }
         Ok(())

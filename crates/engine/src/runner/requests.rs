@@ -28,6 +28,8 @@ pub(super) struct Requests {
     pub speculation: Option<Speculation>,
     /// One for each of the scheduler's tasks.
     pub replies: BTreeMap<RequestId, Reply>,
+    /// Those that have left the scheduler in this round.
+    pub ended: Vec<Task>,
     pub totals: Stats,
     pub vocabulary: usize,
     pub mask_threads: MaskThreads,
@@ -46,11 +48,12 @@ impl Requests {
         vocabulary: usize,
         context: usize,
     ) -> Self {
-        let (replies, totals, sinks, backlogs, outbox) = Default::default();
+        let (replies, ended, totals, sinks, backlogs, outbox) = Default::default();
         Self {
             scheduler,
             speculation,
             replies,
+            ended,
             totals,
             vocabulary,
             mask_threads,
@@ -180,7 +183,7 @@ impl Requests {
     }
 
     fn remove(&mut self, id: RequestId) {
-        self.scheduler.remove(id);
+        self.ended.extend(self.scheduler.remove(id));
         self.replies.remove(&id);
         self.backlogs.remove(&id);
         if let Some(speculation) = &mut self.speculation {

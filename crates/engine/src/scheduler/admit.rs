@@ -1,7 +1,7 @@
 //! Before a step: which waiting tasks start, and what the encoders must supply.
 
 use super::{Running, Scheduler, Task};
-use crate::cache::{Encoded, Lease};
+use crate::cache::{Encoded, Landing, Lease};
 use crate::{EncoderJob, RequestId};
 use kiln_program::PAGE_TOKENS;
 use std::sync::Arc;
@@ -9,15 +9,14 @@ use std::sync::Arc;
 /// How far down the queue to look for shared prefixes, and past tasks that wait for one.
 const LOOKAHEAD: usize = 32;
 
-/// A snapshot point this near the end of a prompt serves a repeat of it well enough.
-const NEAR_THE_END: usize = 2 * PAGE_TOKENS;
-
 #[derive(Default)]
 pub(crate) struct Prepared {
     /// The admitted tasks, with how many of their tokens were cached.
     pub admitted: Vec<(RequestId, usize)>,
     /// Each must be filled, or its task removed, before the step is planned.
     pub encodings: Vec<Encoding>,
+    /// Each task waits in its seat for [`Scheduler::finish_restore`], while the others go on.
+    pub restores: Vec<(RequestId, Landing)>,
 }
 
 /// An encoder output that a task now holds. Another task may have filled it already.
@@ -75,6 +74,9 @@ impl Scheduler {
                     Some(rival) => passed_over.push(self.unseat(rival)),
                     None => return,
                 }
+            } else if task.stored_tokens() > lease.computed() {
+                self.cache.release(lease, &task.content);
+                self.begin_restore(index, prepared);
             } else if let Some(task) = self.waiting.remove(index) {
                 self.start(Running::new(task, lease, source.flatten()), prepared);
             }
@@ -93,8 +95,11 @@ impl Scheduler {
     fn start(&mut self, mut running: Running, prepared: &mut Prepared) {
         let Running { task, lease, source, .. } = &mut running;
         let (request, content, end) = (task.id, &task.content, task.prompt_length());
-        if !content.snapshot_points.iter().any(|point| point + NEAR_THE_END >= end) {
-            lease.mark(content, end - 1);
+        if let Some(point) = content.point_for_a_repeat(end) {
+            lease.mark(content, point);
+        }
+        if request == task.group && task.tokens().len() == end {
+            self.cache.count_use(lease);
         }
         for other in self.waiting.iter().take(LOOKAHEAD) {
             lease.mark(content, shared_boundary(other, task));
@@ -104,15 +109,14 @@ impl Scheduler {
             prepared.encodings.push(Encoding { request, target, encoded, jobs });
         }
         prepared.admitted.push((request, lease.computed()));
-        let place = self.running.partition_point(|other| other.task.id < request);
-        self.running.insert(place, running);
-        self.changes += 1;
+        running.task.stored = None;
+        self.seat(running);
     }
 
     /// Finds rows of the media store for the spans that the next step may reach. It stops at the
     /// first that does not fit, so that small spans cannot starve a large one.
     fn hold_media(&mut self, encodings: &mut Vec<Encoding>) {
-        for running in &mut self.running {
+        for running in self.running.iter_mut().filter(|running| !running.is_restoring) {
             let reach = running.lease.computed() + self.limits.step_rows;
             let spans = running.task.content.media.iter().enumerate().skip(running.next_span());
             for (index, span) in spans.take_while(|(_, span)| span.tokens.start < reach) {
@@ -130,8 +134,13 @@ impl Scheduler {
 /// Whether a running task is about to compute more of this one's prompt than the cache has. If
 /// so, that task is asked for a snapshot where they part.
 fn follow(task: &Task, lease: &Lease, running: &mut [Running]) -> bool {
-    running.iter_mut().filter(|leader| leader.is_prefilling()).any(|leader| {
+    let mut leaders = running.iter_mut().filter(|it| it.is_prefilling() || it.is_restoring);
+    leaders.any(|leader| {
         let shared = shared_boundary(task, &leader.task);
+        if leader.is_restoring {
+            // Sharing only the start of a long restore is no reason to wait for all of it.
+            return shared > lease.computed() && 2 * shared >= leader.task.stored_tokens();
+        }
         let ahead = shared > lease.computed().max(leader.lease.computed());
         if ahead {
             leader.lease.mark(&leader.task.content, shared);

@@ -7,6 +7,7 @@
 mod admit;
 mod budget;
 mod plan;
+mod restore;
 mod seats;
 mod task;
 
@@ -47,13 +48,14 @@ impl Scheduler {
     }
 
     /// Ends a task, even one that a submitted step includes. What it computed stays cached.
-    pub fn remove(&mut self, id: RequestId) {
+    pub fn remove(&mut self, id: RequestId) -> Option<Task> {
         self.changes += 1;
         if let Some(index) = self.running_index(id) {
             let task = self.running.remove(index).release(&mut self.cache);
             self.send_to_the_back(task.group);
-        } else if let Some(index) = self.waiting_index(id) {
-            self.waiting.remove(index);
+            Some(task)
+        } else {
+            self.waiting.remove(self.waiting_index(id)?)
         }
     }
 

@@ -1,6 +1,6 @@
 //! Shares the seats among callers, however many sequences each has asked for.
 
-use super::{Scheduler, Task};
+use super::{Running, Scheduler, Task};
 use crate::RequestId;
 use std::collections::BTreeMap;
 
@@ -29,11 +29,18 @@ impl Scheduler {
         (from..self.running.len()).max_by_key(|&index| seats[&self.running[index].task.group])
     }
 
+    pub(super) fn seat(&mut self, running: Running) {
+        let place = self.running.partition_point(|other| other.task.id < running.task.id);
+        self.running.insert(place, running);
+        self.changes += 1;
+    }
+
     /// Returns a running task to the queue. What it computed stays cached while there is room.
     pub(super) fn unseat(&mut self, index: usize) -> RequestId {
-        let task = self.running.remove(index).release(&mut self.cache);
+        let running = self.running.remove(index);
+        self.preemptions += u64::from(!running.task.is_paused && !running.is_restoring);
+        let task = running.release(&mut self.cache);
         let id = task.id;
-        self.preemptions += u64::from(!task.is_paused);
         self.changes += 1;
         self.enqueue(task);
         id

@@ -1,8 +1,8 @@
 //! One request, as the scheduler sees it.
 
-use crate::cache::{Cache, Encoded, Lease};
+use crate::cache::{Cache, Encoded, Lease, Stored};
 use crate::{Prompt, RequestId};
-use kiln_program::{NO_ROW, Step, Token, TokenId};
+use kiln_program::{NO_ROW, PAGE_TOKENS, Step, Token, TokenId};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,6 +25,8 @@ pub(crate) struct Task {
     pub(super) is_held: bool,
     /// It gives up its seat, and takes none.
     pub(super) is_paused: bool,
+    /// More of its prompt than the cache had, which can be restored.
+    pub(super) stored: Option<Stored>,
     /// The prompt, whose tokens grow with the reply.
     pub(super) content: Prompt,
     prompt_length: usize,
@@ -53,6 +55,7 @@ impl Task {
             turn: 0,
             is_held: false,
             is_paused: false,
+            stored: None,
             content,
             prompt_length,
             full_length: prompt_length + max_tokens,
@@ -66,6 +69,10 @@ impl Task {
     /// The prompt, and the reply so far.
     pub fn tokens(&self) -> &[TokenId] {
         &self.content.tokens
+    }
+
+    pub fn content(&self) -> &Prompt {
+        &self.content
     }
 
     pub fn prompt_length(&self) -> usize {
@@ -88,8 +95,12 @@ impl Task {
     }
 
     /// The most tokens that may come from the prefix cache.
-    pub(super) fn most_cached(&self) -> usize {
+    pub fn most_cached(&self) -> usize {
         if self.observed < self.prompt_length { self.observed } else { self.tokens().len() - 1 }
+    }
+
+    pub(super) fn stored_tokens(&self) -> usize {
+        self.stored.as_ref().map_or(0, |stored| stored.0.len() * PAGE_TOKENS)
     }
 
     /// The tokens of a span that the caller has yet to hear of.
@@ -123,16 +134,30 @@ pub(super) struct Running {
     pub draft: Vec<TokenId>,
     /// Its rows in the step being planned, beside the draft.
     pub rows: usize,
+    /// Its lease is being filled from a lower tier.
+    pub is_restoring: bool,
 }
 
 impl Running {
     pub fn new(task: Task, lease: Lease, source: Option<Arc<Encoded>>) -> Self {
-        Self { task, lease, source, media: VecDeque::new(), draft: Vec::new(), rows: 0 }
+        Self {
+            task,
+            lease,
+            source,
+            media: VecDeque::new(),
+            draft: Vec::new(),
+            rows: 0,
+            is_restoring: false,
+        }
     }
 
     /// The tokens that it could compute now.
     pub fn gap(&self) -> usize {
-        if self.task.is_held { 0 } else { self.task.goal().saturating_sub(self.lease.computed()) }
+        if self.task.is_held || self.is_restoring {
+            0
+        } else {
+            self.task.goal().saturating_sub(self.lease.computed())
+        }
     }
 
     pub fn is_decoding(&self) -> bool {

@@ -13,8 +13,9 @@ pub use model::ModelDrafter;
 pub use ngram::NgramDrafter;
 pub(crate) use policy::Speculation;
 
-use crate::{Race, RequestId};
+use crate::{Prompt, Race, RequestId};
 use kiln_program::{Backend, Result, TokenId};
+use std::time::Instant;
 
 /// A source of guesses. A request's history only ever grows.
 pub trait Drafter: Send {
@@ -38,13 +39,30 @@ pub trait Drafter: Send {
 
     /// The request has ended.
     fn forget(&mut self, request: RequestId);
+
+    /// Moves on any work that it does between steps.
+    fn tend(&mut self, _is_busy: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// When an idle engine should next call [`Drafter::tend`].
+    fn next_turn(&self) -> Option<Instant> {
+        None
+    }
+
+    /// The engine stops.
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
-#[derive(Debug)]
 pub struct Draft<'a> {
     pub request: RequestId,
     /// The prompt, and the reply so far.
     pub history: &'a [TokenId],
+    /// The same with its salt and snapshot points, for a drafter that has a cache.
+    pub content: &'a Prompt,
+    pub prompt_length: usize,
     /// A drafter that runs the same race on similar logits finds the same winner.
     pub race: Race,
     /// The most tokens that are worth checking; at least 1.

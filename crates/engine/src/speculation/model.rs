@@ -4,14 +4,16 @@
 //! draft needs no undoing, in pages or in recurrent state.
 
 use super::{Draft, Drafter};
-use crate::cache::{Cache, Layout, Lease};
-use crate::{Prompt, RequestId, StartError};
+use crate::cache::{Cache, Layout, Lease, Restored, Stored};
+use crate::disk::{DiskTier, Outcome};
+use crate::{DiskModel, Prompt, RequestId, StartError};
 use kiln_program::pick::Pick;
 use kiln_program::{
     Backend, Capacity, Limits, MAX_TENTATIVE, Network, PAGE_TOKENS, ProgramId, Result, Sequence,
     Step, Token, TokenId,
 };
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 /// What small models of the same family reach. Each request's record corrects it.
 const CONFIDENCE: f32 = 0.8;
@@ -26,13 +28,17 @@ pub struct ModelDrafter {
     recurrent: bool,
     token_cost: f32,
     cache: Cache,
+    disk: Option<DiskTier>,
     followed: BTreeMap<RequestId, Followed>,
 }
 
 /// The draft model's copy of one request.
 struct Followed {
     content: Prompt,
+    prompt_length: usize,
     lease: Lease,
+    /// It drafts nothing until the disk has answered, and given what it has.
+    awaits_disk: bool,
 }
 
 /// A step of the draft model, and for each of its picks the index of the draft that it extends.
@@ -47,11 +53,12 @@ impl ModelDrafter {
     /// Takes over a backend that was loaded with this network, these limits and this capacity.
     /// The caller compares the tokenizers; the networks may differ by the padding of their tables.
     pub fn new(
-        backend: Box<dyn Backend>,
+        mut backend: Box<dyn Backend>,
         network: &Network,
         limits: Limits,
         capacity: &Capacity,
         target: &Network,
+        disk: Option<DiskModel>,
     ) -> Result<Self, StartError> {
         let (vocabulary, target_vocabulary) = (network.vocabulary(), target.vocabulary());
         if vocabulary.abs_diff(target_vocabulary) > target_vocabulary / 100 {
@@ -66,13 +73,16 @@ impl ModelDrafter {
             return Err(StartError::DraftSource);
         }
         let bytes = |of: &Network| of.matrices().iter().map(|m| m.bytes()).sum::<u64>() as f32;
+        let (recurrent, cache) = (layout.recurrent, Cache::new(layout, capacity, true));
+        let disk = disk.map(|disk| DiskTier::open(disk, &mut *backend, network, &limits, &cache));
         Ok(Self {
+            disk: disk.transpose()?.flatten(),
             backend,
             limits,
             vocabulary,
-            recurrent: layout.recurrent,
+            recurrent,
             token_cost: (bytes(network) / bytes(target)).min(HIGHEST_COST),
-            cache: Cache::new(layout, capacity, true),
+            cache,
             followed: BTreeMap::new(),
         })
     }
@@ -84,9 +94,18 @@ impl ModelDrafter {
             content.tokens.extend(draft.history[content.tokens.len()..].iter().map(readable));
             return;
         }
-        let content = Prompt::from(draft.history.iter().map(readable).collect::<Vec<_>>());
-        let lease = self.cache.attach(&content, content.tokens.len() - 1);
-        self.followed.insert(draft.request, Followed { content, lease });
+        let Draft { request, prompt_length, .. } = *draft;
+        let mut snapshot_points = draft.content.snapshot_points.clone();
+        snapshot_points.extend(draft.content.point_for_a_repeat(prompt_length));
+        let tokens = draft.history.iter().map(readable).collect();
+        let content =
+            Prompt { tokens, snapshot_points, salt: draft.content.salt, ..Prompt::default() };
+        let most = content.tokens.len() - 1;
+        let mut disk = self.disk.iter_mut();
+        let awaits_disk =
+            disk.any(|it| it.restorer.look_up(vec![request], &self.cache, &content, most));
+        let lease = self.cache.attach(&content, most);
+        self.followed.insert(request, Followed { content, prompt_length, lease, awaits_disk });
         let leases =
             self.followed.values().map(|f| (&f.lease, f.content.tokens.len() + PAGE_TOKENS));
         if self.followed.len() > 1 && !self.cache.has_room(leases, self.limits.step_rows) {
@@ -94,15 +113,41 @@ impl ModelDrafter {
         }
     }
 
+    /// Trades the request's lease for one that the stored prefix can land in.
+    fn begin_restore(&mut self, request: RequestId, stored: Option<Stored>) {
+        let (Some(disk), Some(followed)) = (&mut self.disk, self.followed.get_mut(&request)) else {
+            return;
+        };
+        // It may have been forgotten and followed anew since it asked.
+        if !followed.awaits_disk {
+            return;
+        }
+        let begun = stored.and_then(|stored| self.cache.begin_restore(&followed.content, stored));
+        let Some((lease, landing)) = begun else { return followed.awaits_disk = false };
+        self.cache.release(std::mem::replace(&mut followed.lease, lease), &followed.content);
+        disk.restorer.restore(request, landing);
+    }
+
+    fn finish_restore(&mut self, request: RequestId, restored: Restored) {
+        if let Some(Followed { content, lease, awaits_disk, .. }) = self.followed.get_mut(&request)
+        {
+            self.cache.finish_restore(lease, content, restored);
+            let resumed = self.cache.attach(content, content.tokens.len() - 1);
+            self.cache.release(std::mem::replace(lease, resumed), content);
+            *awaits_disk = false;
+        }
+    }
+
     /// Adds the rows that yield a draft's next token, as far as the step has room. When the cache
     /// has none, the request gives up its share.
     fn add_rows(&mut self, round: &mut Round, index: usize, draft: &Draft) {
-        let Some(Followed { content, lease }) = self.followed.get_mut(&draft.request) else {
-            return;
-        };
+        let followed = self.followed.get_mut(&draft.request);
+        let Some(Followed { content, lease, awaits_disk: false, .. }) = followed else { return };
         let (step, start, drafted) = (&mut round.step, lease.computed(), draft.tokens.len());
         let room = self.limits.step_rows - step.tokens.len();
-        let known = &content.tokens[start..content.tokens.len().min(start + room)];
+        let goal = content.tokens.len();
+        let known =
+            &content.tokens[start..self.cache.chunk_end(lease, goal.min(start + room), goal)];
         let rows = known.len() + drafted;
         let seats = self.limits.sequences.min(self.limits.output_rows);
         if !(1..=room).contains(&rows) || step.sequences.len() == seats {
@@ -154,7 +199,7 @@ impl Drafter for ModelDrafter {
             for (&index, &token) in round.drafts.iter().zip(self.backend.wait()?.tokens) {
                 drafts[index].tokens.push(token);
             }
-            for Followed { content, lease } in self.followed.values_mut() {
+            for Followed { content, lease, .. } in self.followed.values_mut() {
                 self.cache.publish(lease, content);
             }
         }
@@ -164,8 +209,38 @@ impl Drafter for ModelDrafter {
     }
 
     fn forget(&mut self, request: RequestId) {
-        if let Some(Followed { content, lease }) = self.followed.remove(&request) {
-            self.cache.release(lease, &content);
+        let Some(Followed { content, prompt_length, lease, .. }) = self.followed.remove(&request)
+        else {
+            return;
+        };
+        self.cache.release(lease, &content);
+        if let Some(disk) = &mut self.disk {
+            disk.restorer.retain(|other| other != request);
+            disk.saver.note(&self.cache, &content, prompt_length);
         }
+    }
+
+    fn tend(&mut self, is_busy: bool) -> Result<()> {
+        /// For restores, out of each of the model's steps.
+        const SHARE: Duration = Duration::from_millis(2);
+        let (Some(disk), Some(transfers)) = (&mut self.disk, self.backend.transfers()) else {
+            return Ok(());
+        };
+        disk.saver.advance(&self.cache, transfers, is_busy)?;
+        for outcome in disk.restorer.advance(transfers, SHARE)? {
+            match outcome {
+                Outcome::Found(request, stored) => self.begin_restore(request, stored),
+                Outcome::Restored(request, restored) => self.finish_restore(request, restored),
+            }
+        }
+        Ok(())
+    }
+
+    fn next_turn(&self) -> Option<Instant> {
+        self.disk.as_ref()?.next_turn()
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.disk.as_mut().map_or(Ok(()), |disk| disk.flush(&self.cache, &mut *self.backend))
     }
 }

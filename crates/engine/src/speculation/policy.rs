@@ -64,7 +64,15 @@ impl Speculation {
             let (request, wanted) = (task.id, self.length(task, scheduler.running()));
             if wanted > 0 {
                 let (history, race) = (task.tokens(), race_of(request));
-                drafts.push(Draft { request, history, race, wanted, tokens: Vec::new() });
+                drafts.push(Draft {
+                    request,
+                    history,
+                    content: task.content(),
+                    prompt_length: task.prompt_length(),
+                    race,
+                    wanted,
+                    tokens: Vec::new(),
+                });
             }
         }
         if drafts.is_empty() {
@@ -88,6 +96,10 @@ impl Speculation {
             record.promised += record.confidence * drafted.min(accepted + 1) as f32;
             record.accepted += accepted as f32;
         }
+    }
+
+    pub fn drafter(&mut self) -> &mut dyn Drafter {
+        &mut *self.drafter
     }
 
     pub fn forget(&mut self, request: RequestId) {

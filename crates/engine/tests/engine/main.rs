@@ -1,6 +1,8 @@
 //! The engine on tiny networks, against a backend that is driven by hand.
 
 mod constraints;
+mod disk;
+mod disk_faults;
 mod isolation;
 mod lifecycle;
 mod media;

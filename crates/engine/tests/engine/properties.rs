@@ -1,6 +1,7 @@
 //! Seeded storms of requests, cancellations and drafts, on the backend that tracks every entry.
 //!
-//! Everything happens on the engine's thread, between its calls, so a seed repeats exactly.
+//! Everything happens on the engine's thread, between its calls, so without a disk a seed repeats
+//! exactly.
 
 use crate::speculation::Scripted;
 use crate::support::fake::fake;
@@ -9,10 +10,15 @@ use crate::support::oracle::{Answer, assert_near};
 use crate::support::prompts::{greedy, picture, recording, tokens};
 use crate::support::spy::Call;
 use crate::support::{LONGEST_SPAN, Outcome, PATIENCE, Setup, channel};
-use kiln_engine::{Drafter, Engine, Event, Finish, Prompt, Request, RequestId, Stats, Ticket};
+use kiln_engine::{
+    DiskCache, DiskLimits, DiskModel, Drafter, Engine, Event, Finish, Prompt, Request, RequestId,
+    Stats, Ticket,
+};
 use kiln_program::{Capacity, Random, TokenId};
 use std::collections::VecDeque;
+use std::mem::take;
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
 const SEEDS: u64 = 400;
 const REQUESTS: usize = 24;
@@ -95,7 +101,9 @@ fn random_case(setup: &Setup, layers: &[Layer], earlier: &[Case], random: &mut R
         prompt.media.retain(|span| span.tokens.end <= prompt.tokens.len());
     }
     let shared = prompt.tokens.len();
-    let added = random.below((context - 1 - shared).min(70)).max(usize::from(shared == 0));
+    // Short prompts never reach a disk.
+    let most = if setup.disk.is_some() { context } else { 70 };
+    let added = random.below((context - 1 - shared).min(most)).max(usize::from(shared == 0));
     prompt.tokens.extend(tokens(random.below(3) as u64, added));
     let length = prompt.tokens.len();
     prompt.snapshot_points = (0..random.below(3)).map(|_| random.below(length + 1)).collect();
@@ -154,10 +162,13 @@ fn random_drafter(cases: Arc<Vec<Case>>, mut random: Random) -> Box<dyn Drafter>
     }))
 }
 
-fn storm(seed: u64) -> Stats {
+fn storm(seed: u64, disk: Option<DiskModel>, is_roomy: bool) -> Stats {
     let mut random = Random::new(seed);
-    let (setup, layers) = random_setup(&mut random);
-    let capacity = random_capacity(&setup, &mut random);
+    let (mut setup, layers) = random_setup(&mut random);
+    setup.limits.context += if disk.is_some() { 100 } else { 0 };
+    setup.disk = disk;
+    let tight = random_capacity(&setup, &mut random);
+    let capacity = if is_roomy { setup.needs().most } else { tight };
     println!("seed {seed}: {layers:?}, {:?}, {:?}, {capacity:?}", setup.limits, setup.options);
     let mut cases = Vec::new();
     for _ in 0..REQUESTS {
@@ -184,12 +195,14 @@ fn storm(seed: u64) -> Stats {
         .any(|_| finished.recv_timeout(second).is_ok() || engine.health().is_err());
     assert_eq!((over, engine.health()), (true, Ok(())));
 
+    // The engine also rests while requests wait for the disk.
     let mut clients = clients.lock().unwrap();
     clients.engine = None;
-    for ((case, events), ticket) in cases.iter().zip(&clients.events).zip(&clients.tickets) {
+    let (all_events, tickets) = (take(&mut clients.events), take(&mut clients.tickets));
+    drop(clients);
+    for ((case, events), ticket) in cases.iter().zip(&all_events).zip(&tickets) {
         case.check(&Outcome::gather(events), ticket.is_none());
     }
-    drop(clients);
     let stats = engine.stats();
     assert_eq!([stats.running, stats.waiting, stats.pages.used, stats.slots.used], [0; 4]);
     // Every entry that counts as cached can be had back.
@@ -200,11 +213,29 @@ fn storm(seed: u64) -> Stats {
 
 #[test]
 fn no_leak_stale_read_or_deadlock() {
-    let stats: Vec<_> = (0..SEEDS).map(storm).collect();
+    let stats: Vec<_> = (0..SEEDS).map(|seed| storm(seed, None, false)).collect();
     let seeds_with =
         |count: fn(&Stats) -> u64| stats.iter().filter(|s| count(s) > 0).count() as u64;
     let counts: [fn(&Stats) -> u64; 4] =
         [|s| s.preemptions, |s| s.cached_tokens, |s| s.accepted_tokens, |s| s.encoder_steps];
     let seeds = counts.map(seeds_with);
     assert!(seeds.iter().all(|&seeds| seeds > SEEDS / 5), "the storms are too mild: {seeds:?}");
+}
+
+/// Each storm runs twice, first with room to keep things until they are written.
+#[test]
+fn nor_with_a_disk_under_the_cache() {
+    const SEEDS: u64 = 120;
+    let restored = (0..SEEDS).filter(|&seed| {
+        let folder = tempfile::tempdir().unwrap();
+        let bytes = if seed.is_multiple_of(3) { 500_000 } else { 50_000_000 };
+        let limits = DiskLimits { bytes, free_bytes: 0, idle: Duration::ZERO, ..<_>::default() };
+        let disk = DiskCache::new(folder.path().into(), limits).model("model", [0; 32]);
+        for is_roomy in [true, false] {
+            storm(seed, Some(disk.clone()), is_roomy);
+        }
+        disk.stats().hits > 0
+    });
+    let restored = restored.count() as u64;
+    assert!(restored > SEEDS / 3, "the storms are too mild: {restored}");
 }

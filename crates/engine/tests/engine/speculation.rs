@@ -38,10 +38,19 @@ fn knowing(reply: Vec<TokenId>, period: usize) -> Option<Box<dyn Drafter>> {
     })))
 }
 
-fn model(draft: &Setup, target: &Setup) -> Result<Box<dyn Drafter>, StartError> {
-    let (Setup { network, limits, .. }, capacity) = (draft, draft.needs().least);
+pub fn model(draft: &Setup, target: &Setup) -> Result<Box<dyn Drafter>, StartError> {
+    let (Setup { network, limits, .. }, needs) = (draft, draft.needs());
+    // The least has no room for a snapshot to write.
+    let capacity = if draft.disk.is_some() { needs.most } else { needs.least };
     let backend = reference(network, limits, &capacity);
-    Ok(Box::new(ModelDrafter::new(backend, network, *limits, &capacity, &target.network)?))
+    Ok(Box::new(ModelDrafter::new(
+        backend,
+        network,
+        *limits,
+        &capacity,
+        &target.network,
+        draft.disk.clone(),
+    )?))
 }
 
 fn acceptance(engine: &Engine) -> (u64, u64) {

@@ -4,6 +4,7 @@ mod encode;
 mod picks;
 mod profile;
 mod tally;
+mod transfer;
 
 #[cfg(test)]
 pub use picks::write_requests;
@@ -16,6 +17,7 @@ use crate::staging::{Readback, UploadRing};
 use crate::weights;
 use encode::Bound;
 use kiln_program::pick::{Pick, Picked};
+use kiln_program::transfer::Transfers;
 use kiln_program::{
     Backend, Capacity, Error, LoadProgress, OpProfile, ProgramId, Result, Step, Value,
 };
@@ -23,6 +25,7 @@ use picks::{PickBuffers, Picks};
 use profile::Profiler;
 use std::collections::HashMap;
 use tally::Tally;
+use transfer::Units;
 
 /// An idle device gets a short first command buffer, so that it starts while the rest is encoded.
 const FIRST_DISPATCHES: usize = 12;
@@ -39,6 +42,7 @@ pub struct Gpu {
     inputs: UploadRing,
     kept: Readback,
     picks: Picks,
+    units: Units,
     /// Present while a profile is taken.
     profiler: Option<Profiler>,
 }
@@ -89,6 +93,7 @@ impl Gpu {
             inputs: UploadRing::new(context, 1, input_bytes)?,
             kept: Readback::new(context, kept_bytes + TALLY_BYTES)?,
             picks: Picks::new(context, job.network.vocabulary(), pick_bytes)?,
+            units: Units::new(job, capacity),
             profiler: None,
             buffers,
         };
@@ -243,6 +248,10 @@ impl Backend for Gpu {
     fn read(&mut self, id: ProgramId, value: Value) -> Result<Vec<f32>> {
         let kept = self.schedule.kept(id, value)?;
         self.read_back(kept.home, kept.floats, |home| kept.columns(home))
+    }
+
+    fn transfers(&mut self) -> Option<&mut dyn Transfers> {
+        Some(self)
     }
 
     fn start_profile(&mut self) {

@@ -21,7 +21,7 @@ const DRIVER_BYTES: u64 = 192 << 20;
 
 /// Which count of a [`Capacity`] a buffer grows with.
 #[derive(Clone, Copy)]
-enum Unit {
+pub enum Unit {
     Page(usize),
     Slot,
     MediaRow,
@@ -39,7 +39,7 @@ impl Unit {
 
 impl Job<'_> {
     /// The buffers that grow with the capacity, and their bytes for each unit.
-    fn stores(self) -> Vec<(Resource, Unit, u64)> {
+    pub fn stores(self) -> Vec<(Resource, Unit, u64)> {
         let Self { network, limits, .. } = self;
         let mut stores = vec![(Resource::Media, Unit::MediaRow, 4 * network.media_width as u64)];
         for (id, cache) in (0..).zip(&network.caches) {

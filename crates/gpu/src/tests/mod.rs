@@ -6,6 +6,7 @@ mod failures;
 mod metal;
 mod networks;
 mod planted;
+mod transfers;
 
 use crate::context::Context;
 use crate::parallel::lock;

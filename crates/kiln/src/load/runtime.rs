@@ -139,11 +139,19 @@ impl Runtime {
             Drafting::Given(make) => Some(make()),
             Drafting::Model(draft) => {
                 let backend = load(draft, &capacities[1])?;
-                Some(Box::new(ModelDrafter::new(backend, draft, limits, &capacities[1], network)?))
+                Some(Box::new(ModelDrafter::new(
+                    backend,
+                    draft,
+                    limits,
+                    &capacities[1],
+                    network,
+                    None,
+                )?))
             }
         };
         let (backend, capacity) = (load(network, &capacities[0])?, capacities[0].clone());
-        let engine = Engine::start(backend, network, limits, capacity, demand.engine, drafter)?;
+        let engine =
+            Engine::start(backend, network, limits, capacity, demand.engine, drafter, None)?;
         Ok(Self { engine, plan, device: device.description() })
     }
 }

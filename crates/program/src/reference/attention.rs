@@ -11,8 +11,8 @@ pub(super) struct PagedCache {
     pool: Pool,
     codec: Option<Codec>,
     /// `[place, head, key_width]`, as is `values` unless it is empty.
-    keys: Vec<f32>,
-    values: Vec<f32>,
+    pub keys: Vec<f32>,
+    pub values: Vec<f32>,
 }
 
 impl PagedCache {

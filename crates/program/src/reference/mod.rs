@@ -5,10 +5,12 @@ mod dense;
 mod experts;
 mod recurrent;
 mod rows;
+mod transfer;
 
 use crate::error::require;
 use crate::op::Op;
 use crate::pick::{self, HostPicks, Pick, Picked};
+use crate::transfer::{HostStaging, Transfers};
 use crate::{
     Backend, Block, BufferUse, CachedValue, Capacity, Costs, Device, DeviceMemory, Limits,
     LoadProgress, Matrix, Network, PAGE_TOKENS, Program, ProgramId, Result, Step, Storage, TokenId,
@@ -85,6 +87,7 @@ impl Device for ReferenceDevice {
             media: vec![0.0; capacity.media_rows * network.media_width],
             latest: None,
             picks: HostPicks::default(),
+            staging: HostStaging::default(),
         }))
     }
 }
@@ -110,6 +113,7 @@ struct Reference {
     media: Vec<f32>,
     latest: Option<ProgramId>,
     picks: HostPicks,
+    staging: HostStaging,
 }
 
 /// What an op can read.
@@ -229,6 +233,10 @@ impl Backend for Reference {
 
     fn wait(&mut self) -> Result<Picked<'_>> {
         self.picks.wait()
+    }
+
+    fn transfers(&mut self) -> Option<&mut dyn Transfers> {
+        Some(self)
     }
 
     fn read(&mut self, id: ProgramId, value: Value) -> Result<Vec<f32>> {

@@ -6,9 +6,9 @@ use crate::{Activation, MAX_TENTATIVE, State, Value};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Slot {
-    state: Vec<f32>,
+    pub state: Vec<f32>,
     /// The inputs of the rows that the last step left out of `state`.
-    tentative: Vec<Vec<f32>>,
+    pub tentative: Vec<Vec<f32>>,
 }
 
 impl Slot {

@@ -3,9 +3,10 @@
 
 use kiln_program::op::{Op, StoreMedia};
 use kiln_program::pick::{self, HostPicks, Pick, Picked};
+use kiln_program::transfer::{Extent, HostStaging, HostUnits, Transfers, Unit, UnitLayout};
 use kiln_program::{
-    Backend, Capacity, Limits, NO_ROW, Network, PAGE_TOKENS, ProgramId, Random, Result, Step,
-    Token, Value,
+    Backend, Capacity, Limits, MAX_TENTATIVE, NO_ROW, Network, PAGE_TOKENS, ProgramId, Random,
+    Result, Step, Token, Value,
 };
 use std::collections::HashSet;
 
@@ -21,6 +22,7 @@ pub fn fake(network: &Network, limits: &Limits, capacity: &Capacity) -> Box<dyn 
         rows: Vec::new(),
         outputs: Vec::new(),
         picks: HostPicks::default(),
+        staging: HostStaging::default(),
     })
 }
 
@@ -35,6 +37,7 @@ struct Fake {
     rows: Vec<u64>,
     outputs: Vec<u32>,
     picks: HostPicks,
+    staging: HostStaging,
 }
 
 #[derive(Clone, Default)]
@@ -84,6 +87,48 @@ impl Fake {
                 state = mix(state, *row);
                 *row = state;
             }
+        }
+    }
+}
+
+/// A slot's bytes start with so much padding, which makes it several blocks of a file.
+const SLOT_PADDING: usize = 300_000;
+
+impl HostUnits for Fake {
+    fn unit_layout(&self) -> UnitLayout {
+        let mut page_bytes = vec![0; self.network.pools.len()];
+        self.network.caches.iter().for_each(|it| page_bytes[it.pool.index()] += 8 * PAGE_TOKENS);
+        let slot_bytes = self.slots.len().min(1) * (SLOT_PADDING + 8 * (1 + MAX_TENTATIVE));
+        UnitLayout { name: "fake".into(), page_bytes, slot_bytes }
+    }
+
+    fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    fn staging(&mut self) -> &mut HostStaging {
+        &mut self.staging
+    }
+
+    fn visit(&mut self, extent: &Extent, visitor: &mut dyn FnMut(&mut [u8])) {
+        let (padding, cells): (_, Vec<&mut u64>) = match extent.unit {
+            Unit::Page(pool, page) => {
+                let caches = self.network.caches.iter().zip(&mut self.caches);
+                let caches = caches.filter(|(shape, _)| shape.pool == pool);
+                let start = page.index() * PAGE_TOKENS;
+                (0, caches.flat_map(|(_, cells)| &mut cells[start..][..PAGE_TOKENS]).collect())
+            }
+            Unit::Slot(slot) => {
+                let Slot { state, tentative } = &mut self.slots[slot.index()];
+                tentative.resize(MAX_TENTATIVE, 0);
+                (SLOT_PADDING, tentative.iter_mut().chain([state]).collect())
+            }
+        };
+        let mut bytes = vec![0; padding];
+        bytes.extend(cells.iter().flat_map(|cell| cell.to_le_bytes()));
+        visitor(&mut bytes[extent.bytes.clone()]);
+        for (cell, bytes) in cells.into_iter().zip(bytes[padding..].as_chunks().0) {
+            *cell = u64::from_le_bytes(*bytes);
         }
     }
 }
@@ -151,6 +196,10 @@ impl Backend for Fake {
 
     fn wait(&mut self) -> Result<Picked<'_>> {
         self.picks.wait()
+    }
+
+    fn transfers(&mut self) -> Option<&mut dyn Transfers> {
+        Some(self)
     }
 
     fn read(&mut self, _: ProgramId, value: Value) -> Result<Vec<f32>> {

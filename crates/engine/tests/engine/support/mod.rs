@@ -7,8 +7,8 @@ pub mod prompts;
 pub mod spy;
 
 use kiln_engine::{
-    Drafter, Engine, Event, Failure, Finish, Generated, Logprobs, Needs, Options, Prompt, Request,
-    Sink, Ticket,
+    DiskModel, Drafter, Engine, Event, Failure, Finish, Generated, Logprobs, Needs, Options,
+    Prompt, Request, Sink, Ticket,
 };
 use kiln_program::pick::Pick;
 use kiln_program::reference::ReferenceDevice;
@@ -40,6 +40,7 @@ pub struct Setup {
     pub options: Options,
     pub capacity: fn(Needs) -> Capacity,
     pub runs_ahead: bool,
+    pub disk: Option<DiskModel>,
 }
 
 /// The decoder's steps so far, with their picks.
@@ -66,6 +67,7 @@ impl Setup {
             },
             capacity: |needs| needs.most,
             runs_ahead,
+            disk: None,
         }
     }
 
@@ -105,7 +107,8 @@ impl Setup {
     ) -> Engine {
         let inner = (self.load)(&self.network, &self.limits, &capacity);
         let spy = Spy { inner, runs_ahead: self.runs_ahead, hook: Box::new(hook), profiled: 0 };
-        Engine::start(Box::new(spy), &self.network, self.limits, capacity, self.options, drafter)
+        let Self { network, limits, options, disk, .. } = self;
+        Engine::start(Box::new(spy), network, *limits, capacity, *options, drafter, disk.clone())
             .unwrap()
     }
 

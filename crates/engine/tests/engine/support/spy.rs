@@ -1,6 +1,7 @@
 //! Wraps a backend, so that a test can watch its calls and act between them.
 
 use kiln_program::pick::{Pick, Picked};
+use kiln_program::transfer::Transfers;
 use kiln_program::{Backend, OpProfile, ProgramId, Result, Step, Value};
 
 pub enum Call<'a> {
@@ -42,6 +43,10 @@ impl Backend for Spy {
 
     fn read(&mut self, program: ProgramId, value: Value) -> Result<Vec<f32>> {
         self.inner.read(program, value)
+    }
+
+    fn transfers(&mut self) -> Option<&mut dyn Transfers> {
+        self.inner.transfers()
     }
 
     fn rest(&mut self) {

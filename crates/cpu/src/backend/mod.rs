@@ -1,5 +1,7 @@
 //! A loaded network: it runs a step's ops one after another, each on all threads.
 
+mod transfer;
+
 use crate::cache::PagedCache;
 use crate::kernels::Kernels;
 use crate::memory::Region;
@@ -15,6 +17,7 @@ use crate::threads::Threads;
 use crate::weights::Weights;
 use kiln_program::op::Op;
 use kiln_program::pick::{self, HostPicks, Pick, Picked};
+use kiln_program::transfer::{HostStaging, Transfers};
 use kiln_program::{
     Backend, Capacity, Error, Limits, LoadProgress, Network, OpProfile, ProgramId, Result, Space,
     Step, Value,
@@ -39,6 +42,7 @@ pub struct CpuBackend {
     /// The rows of each of its buffers.
     latest_rows: Vec<usize>,
     profile: Option<Profile>,
+    staging: HostStaging,
 }
 
 /// What ops change, apart from their outputs.
@@ -80,6 +84,7 @@ impl CpuBackend {
             latest: None,
             latest_rows: Vec::with_capacity(programs.map(|p| p.buffers.len()).max().unwrap_or(0)),
             profile: None,
+            staging: HostStaging::default(),
         })
     }
 
@@ -222,6 +227,10 @@ impl Backend for CpuBackend {
         let buffer = &self.activations[self.latest_buffer(id, value)];
         let rows = buffer.chunks(self.network.program(id).buffer(value).width);
         Ok(rows.map(|row| &row[value.start..][..value.width]).collect::<Vec<_>>().concat())
+    }
+
+    fn transfers(&mut self) -> Option<&mut dyn Transfers> {
+        Some(self)
     }
 
     fn rest(&mut self) {
