@@ -1,4 +1,5 @@
 use crate::quantization::Declared;
+use crate::random::GgufMix;
 use crate::weights::Store;
 use crate::{Config, Error, Generation, Result, Templates, TokenizerSource, Weights, files};
 use std::path::{Path, PathBuf};
@@ -43,7 +44,11 @@ impl Package {
         Ok(Self {
             path: path.into(),
             generation: Generation::read(&config, &generation_config)?,
-            store: Store { declared: Declared::read(&config)?, tensors: None },
+            store: Store {
+                declared: Declared::read(&config)?,
+                gguf_mix: GgufMix::read(&config)?,
+                tensors: None,
+            },
             config,
             generation_config,
         })

@@ -14,7 +14,8 @@ macro_rules! sources {
 
 pub const SOURCES: &[(&str, &str)] = &sources! {
     "attention" "carry" "combine" "convolution" "delta" "elementwise" "embed" "finish_matmul"
-    "formats/affine" "formats/float" "formats/microscaled" "gather_rows" "group_experts"
+    "formats/affine" "formats/codebook" "formats/float" "formats/ggml" "formats/half_runs"
+    "formats/microscaled" "gather_rows" "group_experts"
     "half_matvec" "include/activation" "include/cache" "include/cache_read" "include/cache_write"
     "include/heads" "include/linear_input" "include/linear_output" "include/loops"
     "include/matvec_rows" "include/prelude" "include/reduce" "include/step" "include/tiles"

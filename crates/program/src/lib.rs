@@ -32,4 +32,6 @@ pub use network::{Buffer, Cache, CachedValue, Network, Node, Pool, Program, Spac
 pub use step::{MAX_TENTATIVE, NO_ROW, PAGE_TOKENS, Recurrence, Sequence, Step, Token};
 pub use storage::{BufferUse, Storage};
 pub use turbo::KvFormat;
-pub use weights::{Block, FloatType, Format, Matrix, Plane, Random, RowSource, Vector, minifloat};
+pub use weights::{
+    Block, FloatType, Format, GgmlType, Matrix, Plane, Random, RowSource, Vector, ggml, minifloat,
+};

@@ -9,6 +9,7 @@ mod stored;
 pub(crate) use stored::plane_layout;
 
 use crate::quantization::Declared;
+use crate::random::GgufMix;
 use crate::tensors::Tensor;
 use crate::{Error, Result, random};
 use kiln_program::{FloatType, Format, Matrix, Vector};
@@ -21,6 +22,7 @@ use std::rc::Rc;
 #[derive(Debug)]
 pub(crate) struct Store {
     pub declared: Declared,
+    pub gguf_mix: Option<GgufMix>,
     /// `None` for a bare shape.
     pub tensors: Option<BTreeMap<String, Tensor>>,
 }
@@ -121,7 +123,8 @@ impl<'a> Weights<'a> {
             let declared = declared.filter(|q| q.fits(columns));
             let format =
                 declared.map_or(Format::Float(FloatType::Bf16), |q| q.format(FloatType::Bf16));
-            random::matrix(&module.stored_name("weight"), shape, format)?
+            let mixed = self.store.gguf_mix.map(|mix| mix.format(&module.stored_prefix, columns));
+            random::matrix(&module.stored_name("weight"), shape, mixed.unwrap_or(format))?
         } else if module.has("scales") {
             let (codes, scales) = (module.take("weight")?, module.take("scales")?);
             stored::quantized(codes, scales, || module.take("biases"), shape, declared)?

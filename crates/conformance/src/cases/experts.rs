@@ -1,6 +1,6 @@
 //! Routing, expert linears and their combination.
 
-use super::{AFFINE4, FORMATS, Table, biased, matrix, sensitivity_of};
+use super::{AFFINE4, Table, biased, formats, matrix, sensitivity_of};
 use crate::rig::{Rig, misaligned};
 use crate::{Sensitivity, Size, Trial};
 use kiln_program::op::{Combine, ExpertGroups, ExpertLinear, Projection, Route, Scoring};
@@ -24,7 +24,7 @@ pub fn add(table: &mut Table) {
         let name = format!("experts {format} {experts} of {inner} x {width}");
         table.add(name, size, sensitivity_of(format), move || layer(format, shape, row_counts));
     };
-    for format in FORMATS {
+    for format in formats() {
         let width = if format.group() == 1 { 50 } else { 3 * format.group().max(32) };
         let inner = format.group().max(32) + if format.group() == 1 { 3 } else { 0 };
         add(Size::Small, format, Shape { experts: 7, chosen: 3, width, inner }, &[150, 1, 2, 9]);

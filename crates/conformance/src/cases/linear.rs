@@ -1,16 +1,18 @@
 //! Linears of every format, with every epilogue, at the row counts where backends change kernels.
 
 use super::rowwise::ACTIVATIONS;
-use super::{AFFINE4, BF16, FORMATS, Table, affine, biased, matrix, sensitivity_of};
+use super::{AFFINE4, BF16, Table, affine, biased, formats, matrix, sensitivity_of};
 use crate::rig::{Rig, misaligned};
 use crate::{Size, Trial};
 use kiln_program::op::{HeadLinear, Norm, NormKind, Projection};
-use kiln_program::{Activation, FloatType, Format, NetworkBuilder, Random, Result, Space};
+use kiln_program::{
+    Activation, FloatType, Format, GgmlType, NetworkBuilder, Random, Result, Space,
+};
 
 const ROW_COUNTS: &[usize] = &[131, 1, 2, 5, 9, 17, 33];
 
 pub fn add(table: &mut Table) {
-    for format in FORMATS {
+    for format in formats() {
         let (small, sensitivity) = (Size::Small, sensitivity_of(format));
         // An odd number of groups, as SmolLM2's 576 is.
         let inputs = if format.group() == 1 { 203 } else { 5 * format.group() };
@@ -19,7 +21,17 @@ pub fn add(table: &mut Table) {
         let name = format!("linear {format} at 1e5");
         table.add(name, small, sensitivity, move || large_rows(format));
         let name = format!("head linear {format}");
-        table.add(name, small, sensitivity, move || per_head(format, 3, [40, 128], &[35, 1, 3]));
+        table.add(name, small, sensitivity, move || {
+            per_head(format, 3, [40, format.group().max(128)], &[35, 1, 3])
+        });
+    }
+    for format in GgmlType::ALL.map(Format::Ggml).into_iter().chain([Format::Q4_1, Format::Q5_1]) {
+        for (size, shape @ [rows, columns], row_counts) in
+            [(Size::Real, [256, 4096], &[40, 1, 5]), (Size::Huge, [4096, 12288], &[1, 4, 32])]
+        {
+            let name = format!("linear {format} {rows} x {columns}");
+            table.add(name, size, sensitivity_of(format), move || layer(format, shape, row_counts));
+        }
     }
     for format in [BF16, AFFINE4] {
         let sensitivity = sensitivity_of(format);

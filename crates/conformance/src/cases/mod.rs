@@ -12,7 +12,7 @@ mod rowwise;
 
 use crate::{Case, Sensitivity, Size, Trial};
 use kiln_program::op::Affine;
-use kiln_program::{FloatType, Format, Matrix, Random, Result};
+use kiln_program::{FloatType, Format, GgmlType, Matrix, Random, Result};
 
 pub fn all() -> Vec<Case> {
     let mut table = Table(Vec::new());
@@ -67,6 +67,11 @@ const FORMATS: [Format; 15] = [
     Format::Mxfp8,
     Format::Nvfp4,
 ];
+
+/// [`FORMATS`], and every type that only GGUF has.
+fn formats() -> impl Iterator<Item = Format> {
+    FORMATS.into_iter().chain(GgmlType::ALL.map(Format::Ggml))
+}
 
 fn sensitivity_of(format: Format) -> Sensitivity {
     match format {

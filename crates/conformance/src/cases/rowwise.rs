@@ -1,6 +1,6 @@
 //! Embeddings, norms and elementwise functions.
 
-use super::{FORMATS, Table, matrix};
+use super::{Table, formats, matrix};
 use crate::rig::{Rig, misaligned, span};
 use crate::{Sensitivity::Exact, Size, Trial};
 use kiln_program::op::{Elementwise, Embed, EmbedIndex, Norm, NormKind, Operand};
@@ -18,7 +18,7 @@ pub const ACTIVATIONS: [Activation; 8] = [
 ];
 
 pub fn add(table: &mut Table) {
-    for format in FORMATS {
+    for format in formats() {
         table.add(format!("embed {format}"), Size::Small, Exact, move || embed(format));
     }
     for deviation in [2.0, 1e5] {

@@ -11,8 +11,9 @@ use super::quantize::{Block, Inputs, input_bytes};
 use super::steps::{Bf16, Decoder, F16, F32, e8m0};
 use crate::planes::{self, VECTOR};
 use crate::simd::{E4M3_SHORTFALL, LANES, SIGNED, Simd};
+use kiln_program::ggml::IQ4_LEVELS;
 use kiln_program::minifloat::E2M1;
-use kiln_program::{FloatType, Format, Plane};
+use kiln_program::{FloatType, Format, GgmlType, Plane};
 
 /// The most input rows of a product. Each has a bit in a mark.
 pub const MOST_ROWS: usize = 48;
@@ -46,6 +47,12 @@ pub struct Product<'a> {
     pub inputs: Inputs<&'a [u8], &'a [u64]>,
 }
 
+impl Product<'_> {
+    pub fn rows(&self) -> usize {
+        self.inputs.blocks.len() / input_bytes(self.format, self.columns)
+    }
+}
+
 /// `sums[row][output] = Σ inputs[row][column] * weights[output][column]`.
 #[inline(always)]
 pub fn multiply_integers<S: Simd>(simd: S, product: &Product, sums: Sums) {
@@ -53,6 +60,7 @@ pub fn multiply_integers<S: Simd>(simd: S, product: &Product, sums: Sums) {
     match (product.format, product.format.bits()) {
         (Format::Mxfp4, _) => multiply::<S, 4, 8, E2M1_LARGEST>(simd, product, sums),
         (Format::Nvfp4, _) => multiply::<S, 4, 4, E2M1_LARGEST>(simd, product, sums),
+        (Format::Ggml(GgmlType::IQ4_NL), _) => multiply::<S, 4, 8, SIGNED>(simd, product, sums),
         (_, 2) => multiply::<S, 2, 8, 3>(simd, product, sums),
         (_, 3) => multiply::<S, 3, 8, 7>(simd, product, sums),
         (_, 4) => multiply::<S, 4, 8, 15>(simd, product, sums),
@@ -68,7 +76,7 @@ fn multiply<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
     product: &Product,
     sums: Sums,
 ) {
-    let rows = product.inputs.blocks.len() / input_bytes(product.format, product.columns);
+    let rows = product.rows();
     // A constant count keeps the sums in registers.
     match rows {
         1 if S::BLOCKS_REGISTERS => {
@@ -89,56 +97,103 @@ fn bands<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8, cons
     simd: S,
     product: &Product,
     rows: usize,
-    sums: Sums,
+    mut sums: Sums,
 ) {
     let format = product.format;
     let (header, block_bytes) = (header_bytes(format), QUADS * BITS / 8 * VECTOR);
     let (groups, group_blocks) = (product.columns / format.group(), format.group() / (4 * QUADS));
     let (mut weights, mut column) = (product.bands, 0);
     let mut totals = [simd.splat(0.0); ROWS];
-    let totals = &mut totals[..rows];
-    let blocks: &[Block<QUADS>] = bytemuck::cast_slice(product.inputs.blocks);
-    let remainders: &[Block<QUADS>] = bytemuck::cast_slice(product.inputs.remainders);
+    let mut accumulator = Accumulator::<S, QUADS, LARGEST, ROWS>::new(product, &mut totals[..rows]);
     while !weights.is_empty() {
         let mut block = 0;
         for _ in 0..groups {
-            let scales = group_scales::<S, LARGEST>(simd, format, weights);
+            let scales = group_scales::<S, BITS, LARGEST>(simd, format, weights);
             weights = &weights[header..];
             for _ in 0..group_blocks {
-                for line in 0..block_bytes.div_ceil(CACHE_LINE) {
-                    let ahead = PREFETCH_DISTANCE + line * CACHE_LINE;
-                    simd.prefetch(weights.as_ptr().wrapping_add(ahead));
-                }
-                let levels = levels::<S, BITS, QUADS, LARGEST>(simd, &weights[..block_bytes]);
-                let mut left = (&blocks[block * rows..][..rows], &mut *totals);
-                if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
-                    left = add_block::<S, QUADS, LARGEST, 4>(simd, &levels, scales, left);
-                    left = add_block::<S, QUADS, LARGEST, 2>(simd, &levels, scales, left);
-                }
-                add_block::<S, QUADS, LARGEST, 1>(simd, &levels, scales, left);
-                let mut mark = product.inputs.marks[block];
-                while mark != 0 {
-                    let row = (mark.trailing_zeros() as usize).min(ROWS - 1);
-                    let remainder =
-                        (&remainders[block * rows + row..][..1], &mut totals[row..=row]);
-                    add_block::<S, QUADS, LARGEST, 1>(simd, &levels, scales, remainder);
-                    mark &= mark - 1;
-                }
-                (weights, block) = (&weights[block_bytes..], block + 1);
+                let (stored, rest) = weights.split_at(block_bytes);
+                prefetch(simd, stored);
+                accumulator.add(
+                    simd,
+                    block,
+                    &levels::<S, BITS, QUADS, LARGEST>(simd, stored),
+                    scales,
+                );
+                (weights, block) = (rest, block + 1);
             }
         }
-        for (row, total) in totals.iter_mut().enumerate() {
+        accumulator.finish(simd, &mut sums, column);
+        column += LANES;
+    }
+}
+
+/// Starts loading as many bytes as `stored` has, some way ahead of it.
+#[inline(always)]
+pub(super) fn prefetch<S: Simd>(simd: S, stored: &[u8]) {
+    for line in 0..stored.len().div_ceil(CACHE_LINE) {
+        simd.prefetch(stored.as_ptr().wrapping_add(PREFETCH_DISTANCE + line * CACHE_LINE));
+    }
+}
+
+/// One band's sums for each input row, of which there are at most `ROWS`.
+pub(super) struct Accumulator<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usize>
+{
+    blocks: &'a [Block<QUADS>],
+    remainders: &'a [Block<QUADS>],
+    marks: &'a [u64],
+    totals: &'a mut [S::Floats],
+}
+
+impl<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usize>
+    Accumulator<'a, S, QUADS, LARGEST, ROWS>
+{
+    #[inline(always)]
+    pub fn new(product: &'a Product, totals: &'a mut [S::Floats]) -> Self {
+        let Inputs { blocks, remainders, marks } = product.inputs;
+        let [blocks, remainders] = [blocks, remainders].map(bytemuck::cast_slice);
+        Self { blocks, remainders, marks, totals }
+    }
+
+    /// Adds the product of the weights with that block of every input row.
+    #[inline(always)]
+    pub fn add(
+        &mut self,
+        simd: S,
+        block: usize,
+        levels: &[S::Bits; QUADS],
+        scales: [S::Floats; 2],
+    ) {
+        let rows = self.totals.len();
+        let mut left = (&self.blocks[block * rows..][..rows], &mut *self.totals);
+        if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
+            left = add_block::<S, QUADS, LARGEST, 4>(simd, levels, scales, left);
+            left = add_block::<S, QUADS, LARGEST, 2>(simd, levels, scales, left);
+        }
+        add_block::<S, QUADS, LARGEST, 1>(simd, levels, scales, left);
+        let mut mark = self.marks[block];
+        while mark != 0 {
+            let row = (mark.trailing_zeros() as usize).min(ROWS - 1);
+            let remainder =
+                (&self.remainders[block * rows + row..][..1], &mut self.totals[row..=row]);
+            add_block::<S, QUADS, LARGEST, 1>(simd, levels, scales, remainder);
+            mark &= mark - 1;
+        }
+    }
+
+    /// Stores the sums from that column on, and starts again.
+    #[inline(always)]
+    pub fn finish(&mut self, simd: S, sums: &mut Sums, column: usize) {
+        for (row, total) in self.totals.iter_mut().enumerate() {
             let stored = &mut sums.numbers[row * sums.stride + column..];
             simd.store(&mut stored.as_chunks_mut().0[0], *total);
             *total = simd.splat(0.0);
         }
-        column += LANES;
     }
 }
 
 /// The scale and the bias that turn a group's [`levels`] into weights.
 #[inline(always)]
-fn group_scales<S: Simd, const LARGEST: u8>(
+fn group_scales<S: Simd, const BITS: usize, const LARGEST: u8>(
     simd: S,
     format: Format,
     header: &[u8],
@@ -155,6 +210,11 @@ fn group_scales<S: Simd, const LARGEST: u8>(
         };
         return [scale, simd.mul(scale, simd.splat(-f32::from(E2M1_OFFSET)))];
     }
+    if let Format::Ggml(_) = format {
+        let scale = simd.load_f16(&header.as_chunks().0[0]);
+        let centre = if LARGEST == SIGNED { 0 } else { 1 << (BITS - 1) };
+        return [scale, simd.mul(scale, simd.splat(-centre as f32))];
+    }
     let [scale, bias] = match format {
         Format::Affine { scale_type: FloatType::Bf16, .. } => Bf16::decode(simd, header),
         Format::Affine { scale_type: FloatType::F16, .. } => F16::decode(simd, header),
@@ -168,7 +228,7 @@ fn group_scales<S: Simd, const LARGEST: u8>(
 
 /// A block's codes as bytes that [`Simd::dot`] can take.
 #[inline(always)]
-fn levels<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
+pub(super) fn levels<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
     simd: S,
     block: &[u8],
 ) -> [S::Bits; QUADS] {
@@ -176,6 +236,8 @@ fn levels<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
     for level in &mut levels {
         if LARGEST == 2 * E2M1_OFFSET {
             *level = simd.look_up(&E2M1_LEVELS, *level);
+        } else if LARGEST == SIGNED && BITS == 4 {
+            *level = simd.look_up(bytemuck::cast_ref(&IQ4_LEVELS), *level);
         } else if LARGEST == SIGNED {
             *level = simd.xor(*level, simd.splat_word(0x8080_8080));
         }

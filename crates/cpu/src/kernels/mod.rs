@@ -23,6 +23,7 @@ pub mod quantize;
 mod rows;
 mod sampling;
 pub mod steps;
+pub mod superblocks;
 mod turbo;
 
 use crate::simd::{LANES, Simd};
@@ -30,7 +31,7 @@ use half::f16;
 use kiln_program::op::NormKind;
 use kiln_program::pick::Sampling;
 use kiln_program::turbo::{Codec, GROUP};
-use kiln_program::{Activation, Format, TokenId};
+use kiln_program::{Activation, Format, GgmlType, TokenId};
 pub use pages::TILE;
 use quantize::Inputs;
 use std::ops::Range;
@@ -59,6 +60,7 @@ kernels! {
         inputs: &mut Inputs<&mut [u8], &mut [u64]>, index: usize
     );
     integers::multiply_integers(product: &integers::Product, sums: Sums);
+    superblocks::multiply_superblocks(kind: GgmlType, product: &integers::Product, sums: Sums);
     math::activate(activation: Activation, numbers: &mut [f32]);
     math::gate(activation: Activation, gates: &mut [f32], ups: &[f32]);
     math::exponentiate(scores: &mut [f32], visible: Range<usize>) -> (f32, f32);

@@ -33,7 +33,10 @@ unsafe impl<const QUADS: usize> Pod for Block<QUADS> {}
 
 /// Columns in a block: 32, unless the weights' groups are smaller.
 pub fn block_columns(format: Format) -> usize {
-    format.group().min(32)
+    match format {
+        Format::Ggml(kind) if kind.scales_halves() => 16,
+        _ => format.group().min(32),
+    }
 }
 
 /// The size of one row's blocks.

@@ -14,7 +14,7 @@ use crate::memory::{Divided, Region, carve};
 use crate::threads::{FLOATS_WORTH_A_THREAD, Threads};
 use crate::weights::{Packed, float_encoding};
 use kiln_program::op::{Affine, ExpertLinear, HeadLinear, Linear, Projection};
-use kiln_program::{Activation, Matrix, Result};
+use kiln_program::{Activation, Format, Matrix, Result};
 use std::ops::Range;
 
 /// The choices for the panels in a strip. Wide strips have less overhead, and narrow ones end
@@ -322,7 +322,13 @@ impl Projector {
             };
             let bands = weight.panels(panels.start, panels.len());
             let product = integers::Product { format, columns, bands, inputs };
-            return kernels.multiply_integers(&product, Sums { numbers: sums, stride });
+            let sums = Sums { numbers: sums, stride };
+            return match format {
+                Format::Ggml(kind) if kind.field_bits() > 0 => {
+                    kernels.multiply_superblocks(kind, &product, sums)
+                }
+                _ => kernels.multiply_integers(&product, sums),
+            };
         };
         // Two panels at a time stay in cache while all the rows pass.
         for first in panels.clone().step_by(2) {

@@ -8,13 +8,15 @@ mod pack;
 
 use crate::kernels::floats::{self, Encoding};
 use crate::kernels::steps::{GROUP, PANEL, place_in_step};
+use crate::kernels::superblocks::{grid_words, place_in_header};
 use crate::kernels::{integers, quantize};
 use crate::memory::{Divided, Region};
 use crate::planes::{self, VECTOR};
 use crate::simd::LANES;
 use crate::threads::Threads;
+use kiln_program::ggml::{RUN, iq3_codes};
 use kiln_program::minifloat::{E2M1, e4m3, e8m0};
-use kiln_program::{Format, LoadProgress, Matrix, Network, Plane, Result};
+use kiln_program::{Format, GgmlType, LoadProgress, Matrix, Network, Plane, Result};
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
@@ -163,6 +165,10 @@ impl<'a> Packed<'a> {
         let groups = band.chunks(band_bytes / (self.columns / format.group()));
         for (group, weights) in groups.zip(weights.chunks_mut(format.group())) {
             let (header, blocks) = group.split_at(integers::header_bytes(format));
+            if let Format::Ggml(kind) = format {
+                decode_ggml_group(kind, header, blocks, lane, weights);
+                continue;
+            }
             let [scale, bias] = match format {
                 Format::Affine { scale_type, .. } => [lane, LANES + lane]
                     .map(|output| scale_type.get(header, place_in_step(scale_type, output))),
@@ -181,5 +187,32 @@ impl<'a> Packed<'a> {
                 }
             }
         }
+    }
+}
+
+fn decode_ggml_group(
+    kind: GgmlType,
+    headers: &[u8],
+    runs: &[u8],
+    lane: usize,
+    weights: &mut [f32],
+) {
+    let mut own = [0; GgmlType::Q6_K.header_bytes()];
+    for (place, byte) in own[..kind.header_bytes()].iter_mut().enumerate() {
+        *byte = headers[place_in_header(kind, place, lane)];
+    }
+    let (header, bits) = (kind.read_header(&own), kind.bits());
+    for (run, (stored, weights)) in
+        runs.chunks(bits * VECTOR).zip(weights.chunks_mut(RUN)).enumerate()
+    {
+        let codes = match kind {
+            GgmlType::IQ3_S => {
+                bytemuck::cast(iq3_codes(grid_words(stored, lane), (header.fields[run] >> 4) as u8))
+            }
+            _ => std::array::from_fn(|column| {
+                planes::get(stored, bits, RUN / 4, column / 4, 4 * lane + column % 4)
+            }),
+        };
+        kind.decode_run(&header, run, codes, weights);
     }
 }

@@ -3,9 +3,10 @@
 use super::panel_bytes;
 use crate::kernels::integers::header_bytes;
 use crate::kernels::steps::{PANEL, place_in_step};
+use crate::kernels::superblocks::place_in_header;
 use crate::planes::{self, VECTOR};
 use crate::simd::LANES;
-use kiln_program::{FloatType, Format, Matrix, Plane, Result};
+use kiln_program::{FloatType, Format, GgmlType, Matrix, Plane, Result};
 use std::ops::Range;
 
 /// Reads some rows through `staging` into zeroed panels. They start at a panel's first row.
@@ -16,12 +17,10 @@ pub fn piece(
     panels: &mut [u8],
 ) -> Result<()> {
     let row_bytes = Plane::ALL.map(|plane| matrix.row_bytes(plane));
-    let mut stored: [&[u8]; 3] = [&[]; 3];
-    for plane in Plane::ALL {
-        let (bytes, rest) = staging.split_at_mut(rows.len() * row_bytes[plane as usize]);
-        matrix.read_plane(plane, rows.clone(), bytes)?;
-        (stored[plane as usize], staging) = (bytes, rest);
-    }
+    let mut stored = row_bytes.map(|bytes| {
+        staging.split_off_mut(..rows.len() * bytes).expect("the scratch holds a piece")
+    });
+    matrix.read_into(rows.clone(), stored.each_mut().map(|plane| &mut **plane))?;
     let (format, panel_bytes) = (matrix.format(), panel_bytes(matrix));
     for row in 0..rows.len() {
         let planes =
@@ -83,13 +82,25 @@ fn into_band<const BITS: usize, const QUADS: usize>(
                     _ => header.as_chunks_mut::<2>().0[place] = plane.as_chunks().0[index],
                 }
             }
+        } else if let Format::Ggml(kind) = format {
+            let own = &scales[index * kind.header_bytes()..][..kind.header_bytes()];
+            (0..)
+                .zip(own)
+                .for_each(|(place, &byte)| header[place_in_header(kind, place, lane)] = byte);
         } else {
             header[lane] = scales[index];
         }
         let blocks = blocks.chunks_exact_mut(QUADS * BITS / 8 * VECTOR);
         for (block, codes) in blocks.zip(codes.chunks_exact(QUADS * BITS / 2)) {
             let vectors = block.as_chunks_mut::<4>().0.as_chunks_mut::<LANES>().0;
-            for (vector, word) in vectors.iter_mut().zip(block_words::<BITS, QUADS>(codes)) {
+            let words = match format {
+                // These are indices and signs, which stay as they are.
+                Format::Ggml(GgmlType::IQ3_S) => {
+                    std::array::from_fn(|word| u32::from_le_bytes(codes.as_chunks().0[word]))
+                }
+                _ => block_words::<BITS, QUADS>(codes),
+            };
+            for (vector, word) in vectors.iter_mut().zip(words) {
                 vector[lane] = word.to_le_bytes();
             }
         }

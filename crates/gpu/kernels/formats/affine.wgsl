@@ -13,6 +13,18 @@ bitcast<f32>(({{ moved }} & {{ (2 ** bits - 1) * 2 ** (23 - bits) }}u) | in_a_re
 {% endmacro %}
 
 {% macro functions() %}
+{% if ggml %}
+{% from "formats/ggml.wgsl" import ggml_scales %}
+{{ ggml_scales() }}
+
+fn stored_scale(run: Run) -> vec2<f32> {
+    {% if field_bits == 0 %}
+    return group_factors(run).x * vec2(1.0, -{{ 2 ** (bits - 1) }}.0);
+    {% else %}
+    return group_factors(run) * vec2(field_part(run, 0u, 63u), -field_part(run, 6u, 63u));
+    {% endif %}
+}
+{% else %}
 fn load_scale(row: u32, run: u32) -> vec2<u32> {
     let group = run / {{ group // 32 }}u;
     {% if float == "f32" %}
@@ -31,6 +43,7 @@ fn stored_scale(run: Run) -> vec2<f32> {
     return bitcast<vec2<f32>>(vec2(run.scale.x << 16u, run.scale.x & 0xffff0000u));
     {% endif %}
 }
+{% endif %}
 
 fn scale_and_offset(run: Run) -> vec2<f32> {
     let stored = stored_scale(run);

@@ -7,7 +7,7 @@
 struct Run {
     words: array<u32, {{ bits }}>,
     // As stored: decoding it here would make a prefetch wait for memory.
-    scale: vec2<u32>,
+    scale: {{ "vec4" if ggml else "vec2" }}<u32>,
 }
 
 fn scale_word(row: u32, word: u32) -> u32 {

@@ -2,7 +2,7 @@
 
 use crate::registry::{Optional, Registry, Tiles};
 use crate::shader::{Access, Binding, Constant, Variant};
-use crate::weights::Part;
+use crate::weights::{Part, decoder};
 use kiln_program::{Activation, BufferId, CacheId, FloatType, Format, StateId, Value};
 
 /// A buffer on the device.
@@ -189,11 +189,8 @@ impl Call {
     /// Binds a part of a matrix, with the decoder of its format.
     pub fn weights(self, index: usize, part: &Part) -> Self {
         let layout = part.layout;
-        let (decoder, float) = match layout.format {
-            Format::Float(float) => ("float", Some(float)),
-            Format::Affine { scale_type, .. } => ("affine", Some(scale_type)),
-            Format::Mxfp4 | Format::Mxfp8 | Format::Nvfp4 => ("microscaled", None),
-        };
+        let (decoder, float) = decoder(layout.format);
+        let ggml = if let Format::Ggml(kind) = layout.format { Some(kind) } else { None };
         let float = float.map(|float| match float {
             FloatType::F32 => "f32",
             FloatType::F16 => "f16",
@@ -204,6 +201,11 @@ impl Call {
             .reads("scales", "u32", Resource::Weights(index))
             .text("decoder", decoder)
             .with(float, |call, float| call.text("float", float))
+            .with(ggml, |call, kind| {
+                let call = call.text("ggml", kind.name()).number("field_bits", kind.field_bits());
+                call.number("header_words", kind.header_bytes() / 4)
+            })
+            .with(part.codebook_start(), |call, start| call.argument("codebook_start", start))
             .number("bits", layout.format.bits())
             .number("group", layout.format.group())
             .number("piece_words", layout.piece_words())

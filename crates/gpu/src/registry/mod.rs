@@ -163,7 +163,7 @@ impl Registry {
         let Tuning { matvec, half_matvec, .. } = &self.tuning;
         let half = self.allows(Optional::HalfMatvec)
             && !half_matvec.is_empty()
-            && matches!(shape.format, Format::Affine { bits: 4, .. });
+            && crate::weights::is_affine4(shape.format);
         let sized = |tuned: &tuning::Matvec, half| {
             (tuned.tokens, LinearKernel::Matvec(self.matvec(*tuned, shape, half)))
         };

@@ -1,5 +1,6 @@
 //! How matrices lie on the device. `kernels/include/weights.wgsl` reads this layout.
 
+use super::formats::codebook;
 use kiln_program::{Error, Format, Matrix, Plane, Result};
 use std::ops::Range;
 
@@ -41,7 +42,7 @@ impl RowLayout {
 }
 
 /// What one binding holds: whole matrices of a stack, or some outputs of a single matrix.
-/// All its codes come first, and then all its scales.
+/// All its codes come first, then all its scales, and then any codebook.
 #[derive(Clone, Debug)]
 pub struct Part {
     /// The gate, if there is one, and the main matrix. Their rows alternate.
@@ -57,7 +58,10 @@ impl Part {
     /// Cuts `sources`, each a stack of that many matrices, into parts that fit a binding.
     pub fn cut(sources: Vec<Matrix>, matrices: usize, binding_bytes: u64) -> Result<Vec<Self>> {
         let (layout, matrix_outputs) = (RowLayout::of(&sources[0]), sources[0].rows() / matrices);
-        let most_rows = (binding_bytes / layout.bytes() as u64) as usize / BAND * BAND;
+        let codebook_bytes = (codebook(layout.format).len() * WORD) as u64;
+        let most_rows =
+            (binding_bytes.saturating_sub(codebook_bytes) / layout.bytes() as u64) as usize / BAND
+                * BAND;
         let (matrices, outputs) = (0..matrices, 0..matrix_outputs);
         let whole = Self { sources, layout, matrices, outputs, matrix_outputs };
         if most_rows < if whole.matrices.len() > 1 { whole.matrix_rows() } else { BAND } {
@@ -87,7 +91,16 @@ impl Part {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.rows() as u64 * self.layout.bytes() as u64
+        self.rows() as u64 * self.layout.bytes() as u64 + self.codebook_bytes() as u64
+    }
+
+    pub fn codebook_bytes(&self) -> usize {
+        codebook(self.layout.format).len() * WORD
+    }
+
+    /// In words.
+    pub fn codebook_start(&self) -> Option<usize> {
+        (self.codebook_bytes() > 0).then(|| self.rows() * self.layout.bytes() / WORD)
     }
 
     /// In words.
@@ -103,18 +116,23 @@ impl Part {
         })
     }
 
-    /// The bytes of the codes and of the scales that [`Self::read`] gives for those rows, and where
-    /// each go in the binding.
-    pub fn places(&self, rows: Range<usize>) -> [(Range<usize>, usize); 2] {
+    /// The bytes of the codes, the scales and the codebook that [`Self::read`] gives for those rows,
+    /// and where each go in the binding.
+    pub fn places(&self, rows: Range<usize>) -> [(Range<usize>, usize); 3] {
         let RowLayout { scale_words, .. } = self.layout;
         let code_bytes = WORD * self.layout.code_words();
         let (codes, all) = (rows.len() * code_bytes, rows.len() * self.layout.bytes());
         let scales = WORD * (self.scales_start() + rows.start * scale_words);
-        [(0..codes, rows.start * code_bytes), (codes..all, scales)]
+        let codebook = all..all + if rows.start == 0 { self.codebook_bytes() } else { 0 };
+        [
+            (0..codes, rows.start * code_bytes),
+            (codes..all, scales),
+            (codebook, self.rows() * self.layout.bytes()),
+        ]
     }
 
     /// Reads whole bands of stored rows, all of one matrix, and lays out their codes and then their
-    /// scales in `out`.
+    /// scales in `out`. The first rows bring the codebook.
     pub fn read(&self, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         let Self { layout, .. } = self;
         let stack = self.sources.len();
@@ -140,6 +158,9 @@ impl Part {
                 join_scales(layout.format, own_scales, own_biases, &mut scale_row);
                 interleave::<WORD>(&scale_row, stored, layout.scale_words, scales);
             }
+        }
+        if rows.start == 0 {
+            out.extend_from_slice(bytemuck::cast_slice(&codebook(layout.format)));
         }
         Ok(())
     }

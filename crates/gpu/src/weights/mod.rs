@@ -1,7 +1,9 @@
 //! Reads weights into their buffers, on several threads and through a little staging memory.
 
+mod formats;
 mod layout;
 
+pub use formats::{decoder, is_affine4};
 pub use layout::{BAND, Part, RUN};
 
 use crate::context::Context;
@@ -24,7 +26,11 @@ fn job_rows(part: &Part) -> usize {
 }
 
 fn staging_bytes(parts: &[Part]) -> usize {
-    parts.iter().map(|part| job_rows(part) * part.layout.bytes()).max().unwrap_or(0)
+    parts
+        .iter()
+        .map(|part| job_rows(part) * part.layout.bytes() + part.codebook_bytes())
+        .max()
+        .unwrap_or(0)
 }
 
 /// `count` adds the tally to each command buffer.
@@ -46,7 +52,8 @@ pub fn upload(
         part.read(rows.clone(), bytes)?;
         let mut encoder = context.encoder();
         let staged = ring.fill(context, &[bytes])?;
-        for (from, to) in part.places(rows.clone()) {
+        for (from, to) in part.places(rows.clone()).into_iter().filter(|(from, _)| !from.is_empty())
+        {
             let [start, to, length] = [from.start, to, from.len()].map(|bytes| bytes as u64);
             encoder.copy_buffer_to_buffer(staged, start, buffer, to, length);
         }

@@ -4,8 +4,7 @@ use super::linear::{Bias, affine, unfuse};
 use super::mlp::GatedMlp;
 use kiln_checkpoint::{Config, Result, Weights};
 use kiln_program::op::{Affine, Combine, ExpertLinear, Route, Scoring};
-use kiln_program::{Builder, Matrix, Plane, Value};
-use std::ops::Range;
+use kiln_program::{Builder, Matrix, Value};
 
 /// `count` gated MLPs, of which each row takes `chosen`.
 #[derive(Clone, Copy, Debug)]
@@ -151,29 +150,9 @@ impl Experts {
     }
 }
 
-/// Reads many pairs of rows at a time and drops half, which beats a read for each row.
 fn every_other_row(fused: &Affine, first: usize) -> Result<Affine> {
-    const PAIRS_AT_A_TIME: usize = 1024;
-    let (weight, source) = (&fused.weight, fused.weight.clone());
-    let read = move |plane: Plane, rows: Range<usize>, out: &mut [u8]| {
-        let bytes = source.row_bytes(plane);
-        for (start, out) in
-            rows.step_by(PAIRS_AT_A_TIME).zip(out.chunks_mut(PAIRS_AT_A_TIME * bytes))
-        {
-            let mut pairs = vec![0; 2 * out.len()];
-            source.read_plane(plane, 2 * start..2 * (start + out.len() / bytes), &mut pairs)?;
-            let kept = pairs.chunks(bytes).skip(first).step_by(2);
-            out.chunks_mut(bytes).zip(kept).for_each(|(row, kept)| row.copy_from_slice(kept));
-        }
-        Ok(())
-    };
     Ok(Affine {
-        weight: Matrix::new(
-            weight.name(),
-            [weight.rows() / 2, weight.columns()],
-            weight.format(),
-            read,
-        )?,
+        weight: fused.weight.shuffle_rows(2, vec![first])?,
         bias: fused.bias.as_ref().map(|bias| bias.iter().skip(first).step_by(2).copied().collect()),
     })
 }

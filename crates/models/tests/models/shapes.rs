@@ -33,6 +33,14 @@ fn the_benchmark_shapes_have_their_real_sizes_at_four_bits() {
     }
 }
 
+/// Qwen3-8B's published Q4_K_M file has 5.03 GB, of which 26% are Q6_K.
+#[test]
+fn the_q4_k_m_shape_has_the_size_of_the_file() {
+    let network = network_of(&shape("dense-8b-q4_k_m"));
+    let bytes: u64 = network.matrices().iter().map(|matrix| matrix.bytes()).sum();
+    assert!((bytes as f64 / 5.03e9 - 1.0).abs() < 0.005, "{bytes}");
+}
+
 #[test]
 fn a_dense_layer_is_eight_ops() {
     assert_eq!(network_of(&shape("dense-8b")).programs[0].nodes.len(), 8 * 36 + 4);

@@ -1,5 +1,6 @@
-//! How a row of a matrix is stored, exactly as in MLX and Hugging Face checkpoints.
+//! How a row of a matrix is stored, with the very numbers of its checkpoint.
 
+use super::ggml::{GgmlType, code_at};
 use super::minifloat::{E2M1, E4M3_NAN, E8M0_NAN, e4m3, e8m0};
 use half::{bf16, f16};
 use std::fmt;
@@ -66,6 +67,8 @@ pub enum Format {
     Mxfp8,
     /// E2M1 codes times an E4M3 scale, in groups of 16.
     Nvfp4,
+    /// One of GGUF's types that is none of the above.
+    Ggml(GgmlType),
 }
 
 /// One of the arrays that make up a matrix. Each is row-major, and may be empty.
@@ -88,6 +91,7 @@ impl Format {
             Self::Affine { bits, .. } => bits,
             Self::Mxfp4 | Self::Nvfp4 => 4,
             Self::Mxfp8 => 8,
+            Self::Ggml(kind) => kind.bits(),
         }
     }
 
@@ -98,6 +102,7 @@ impl Format {
             Self::Affine { group, .. } => group,
             Self::Mxfp4 | Self::Mxfp8 => 32,
             Self::Nvfp4 => 16,
+            Self::Ggml(kind) => kind.group(),
         }
     }
 
@@ -115,6 +120,7 @@ impl Format {
             (_, Plane::Codes) => columns * self.bits() / 8,
             (Self::Affine { group, scale_type, .. }, _) => columns / group * scale_type.bytes(),
             (Self::Float(_), _) | (_, Plane::Biases) => 0,
+            (Self::Ggml(kind), _) => columns / kind.group() * kind.header_bytes(),
             (_, Plane::Scales) => columns / self.group(),
         }
     }
@@ -127,21 +133,18 @@ impl Format {
             (Self::Mxfp8, Plane::Codes) | (Self::Nvfp4, Plane::Scales) => lacks(E4M3_NAN),
             (_, Plane::Codes) => true,
             (Self::Affine { scale_type, .. }, _) => scale_type.all_finite(bytes),
+            (Self::Ggml(kind), _) => kind.all_finite(bytes),
             _ => lacks(E8M0_NAN),
         }
-    }
-
-    /// Code `column` of a quantized row.
-    pub fn code(self, codes: &[u8], column: usize) -> u8 {
-        let (bits, byte) = (self.bits(), column * self.bits() / 8);
-        let window = u16::from_le_bytes([codes[byte], codes.get(byte + 1).copied().unwrap_or(0)]);
-        (window >> (column * bits % 8) & ((1 << bits) - 1)) as u8
     }
 
     /// Decodes one row from its planes.
     pub fn decode(self, [codes, scales, biases]: [&[u8]; 3], row: &mut [f32]) {
         if let Self::Float(float) = self {
             return (0..).zip(row).for_each(|(column, weight)| *weight = float.get(codes, column));
+        }
+        if let Self::Ggml(kind) = self {
+            return kind.decode(codes, scales, row);
         }
         for (group, weights) in row.chunks_mut(self.group()).enumerate() {
             let (scale, bias) = match self {
@@ -152,7 +155,7 @@ impl Format {
                 _ => (e8m0(scales[group]), 0.0),
             };
             for (column, weight) in (group * self.group()..).zip(weights) {
-                let code = self.code(codes, column);
+                let code = code_at(codes, self.bits(), column);
                 let level = match self {
                     Self::Affine { .. } => f32::from(code),
                     Self::Mxfp8 => e4m3(code),
@@ -174,6 +177,7 @@ impl fmt::Display for Format {
             Self::Mxfp4 => f.write_str("mxfp4"),
             Self::Mxfp8 => f.write_str("mxfp8"),
             Self::Nvfp4 => f.write_str("nvfp4"),
+            Self::Ggml(kind) => kind.fmt(f),
         }
     }
 }

@@ -10,13 +10,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Where a matrix's bytes come from. Several threads may read at once.
 pub trait RowSource: Send + Sync {
-    /// Fills `out`, which has exactly the size of those rows of that plane, and is not empty.
-    fn read(&self, plane: Plane, rows: Range<usize>, out: &mut [u8]) -> Result<()>;
+    /// Fills the planes, in the order of [`Plane::ALL`]. Each has exactly the size of those rows.
+    fn read(&self, rows: Range<usize>, planes: [&mut [u8]; 3]) -> Result<()>;
 }
 
+/// A function that fills one plane at a time. It is not asked for an empty one.
 impl<F: Fn(Plane, Range<usize>, &mut [u8]) -> Result<()> + Send + Sync> RowSource for F {
-    fn read(&self, plane: Plane, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
-        self(plane, rows, out)
+    fn read(&self, rows: Range<usize>, planes: [&mut [u8]; 3]) -> Result<()> {
+        let mut wanted = Plane::ALL.into_iter().zip(planes).filter(|(_, out)| !out.is_empty());
+        wanted.try_for_each(|(plane, out)| self(plane, rows.clone(), out))
     }
 }
 
@@ -104,14 +106,13 @@ impl Matrix {
         Plane::ALL.iter().map(|&plane| (self.rows * self.row_bytes(plane)) as u64).sum()
     }
 
-    /// Reads some rows of one plane into `out`, which must have exactly their size.
-    pub fn read_plane(&self, plane: Plane, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
-        let fits = rows.end <= self.rows && out.len() == rows.len() * self.row_bytes(plane);
-        require!(fits, Shape, "rows {rows:?} of {} do not fit their buffer", self.name);
-        if !out.is_empty() {
-            self.source.read(plane, rows, out)?;
-        }
-        self.check(plane, out)
+    /// Reads some rows into `planes`, which must have exactly their sizes.
+    pub fn read_into(&self, rows: Range<usize>, mut planes: [&mut [u8]; 3]) -> Result<()> {
+        let sizes = Plane::ALL.map(|plane| rows.len() * self.row_bytes(plane));
+        let fits = rows.end <= self.rows && planes.each_ref().map(|plane| plane.len()) == sizes;
+        require!(fits, Shape, "rows {rows:?} of {} do not fit their buffers", self.name);
+        self.source.read(rows, planes.each_mut().map(|plane| &mut **plane))?;
+        Plane::ALL.into_iter().zip(planes).try_for_each(|(plane, bytes)| self.check(plane, bytes))
     }
 
     fn check(&self, plane: Plane, bytes: &[u8]) -> Result<()> {
@@ -125,9 +126,7 @@ impl Matrix {
     /// Reads all planes of some rows. Take a large matrix a few megabytes at a time.
     pub fn read(&self, rows: Range<usize>) -> Result<Block> {
         let mut planes = Plane::ALL.map(|plane| vec![0; rows.len() * self.row_bytes(plane)]);
-        for (plane, bytes) in Plane::ALL.into_iter().zip(&mut planes) {
-            self.read_plane(plane, rows.clone(), bytes)?;
-        }
+        self.read_into(rows.clone(), planes.each_mut().map(Vec::as_mut_slice))?;
         Ok(Block { rows: rows.len(), columns: self.columns, format: self.format, planes })
     }
 }

@@ -1,7 +1,9 @@
 //! Seeded random weights, for tests, self-tests and benchmarks of a bare shape.
 
+use super::ggml::{GgmlType, Header};
 use super::{Format, Matrix, Plane, Vector, minifloat};
 use crate::Result;
+use half::f16;
 use std::ops::Range;
 
 /// SplitMix64: short enough that scripts in other languages can draw the same numbers.
@@ -88,6 +90,11 @@ fn fill_row(format: Format, plane: Plane, deviation: f32, random: &mut Random, o
                 scale_type.set(out, index, deviation * step * factor);
             }
         }
+        (Format::Ggml(kind), _) => {
+            for bytes in out.chunks_mut(kind.header_bytes()) {
+                kind.write_header(header(kind, deviation, random), bytes);
+            }
+        }
         (Format::Nvfp4, _) => {
             let scale = deviation / E2M1_RMS;
             let code = (1..120).find(|&code| minifloat::e4m3(code) >= scale).unwrap_or(120);
@@ -99,4 +106,32 @@ fn fill_row(format: Format, plane: Plane, deviation: f32, random: &mut Random, o
             out.fill_with(|| (exponent + random.unit()) as u8);
         }
     }
+}
+
+fn header(kind: GgmlType, deviation: f32, random: &mut Random) -> Header {
+    use GgmlType::*;
+    let levels = (1 << kind.bits()) as f32;
+    // The RMS of uniformly drawn levels, and of uniformly drawn scales of a run.
+    let level_rms = match kind {
+        IQ4_NL | IQ4_XS => 68.0,
+        IQ3_S => 7.5,
+        _ => levels / 12f32.sqrt(),
+    };
+    let scale_rms = match kind {
+        Q4_0 | Q5_0 | Q8_0 | IQ4_NL => 1.0,
+        Q2_K => 8.8,
+        Q3_K | IQ4_XS | IQ3_S => 18.5,
+        Q4_K | Q5_K => 36.5,
+        Q6_K => 74.0,
+    };
+    let spread = random.unit() - 0.5;
+    let d = (0.75 + spread.abs()).copysign(spread) * deviation / (level_rms * scale_rms);
+    let fields: [u16; 8] = bytemuck::cast([random.bits(), random.bits()]);
+    // A minimum near its scale centres the run, as in real weights.
+    let fields = fields.map(|field| match kind {
+        Q2_K => field & 0x1f1f ^ (field & 0x0f0f) << 4,
+        Q4_K | Q5_K => field & 0o777 ^ (field & 0o77) << 6,
+        _ => field,
+    });
+    Header { d: f16::from_f32(d), dmin: f16::from_f32(d * (levels - 1.0) / 2.0), fields }
 }

@@ -1,6 +1,6 @@
 //! Matrices made of other matrices. They stay lazy, and all but a transpose keep the stored bytes.
 
-use super::{FloatType, Format, Matrix, Plane};
+use super::{FloatType, Format, Matrix, Plane, RowSource};
 use crate::error::require;
 use crate::{Error, Result};
 use std::ops::Range;
@@ -17,6 +17,21 @@ impl Matrix {
     /// The given runs of rows, one after another.
     pub fn select_rows(&self, runs: impl IntoIterator<Item = Range<usize>>) -> Result<Matrix> {
         Self::from_runs(runs.into_iter().map(|run| (run, self.clone())).collect())
+    }
+
+    /// From each `period` of rows, those that `order` lists.
+    pub fn shuffle_rows(&self, period: usize, order: Vec<usize>) -> Result<Matrix> {
+        let whole = period > 0
+            && self.rows().is_multiple_of(period)
+            && order.iter().all(|&row| row < period);
+        require!(whole, Shape, "{self:?} is not made of blocks of {period} rows");
+        let shape = [self.rows() / period * order.len(), self.columns()];
+        Matrix::new(
+            self.name(),
+            shape,
+            self.format(),
+            Shuffled { source: self.clone(), period, order },
+        )
     }
 
     /// Transposes each block of `block_rows` rows on its own, such as each expert or head.
@@ -53,19 +68,65 @@ impl Matrix {
             starts.push(total);
             total += run.len();
         }
-        let read = move |plane: Plane, rows: Range<usize>, mut out: &mut [u8]| {
-            let mut row = rows.start;
-            while row < rows.end {
-                let index = starts.partition_point(|&start| start <= row) - 1;
-                let (run, part) = &runs[index];
-                let from = run.start + row - starts[index];
-                let count = (run.end - from).min(rows.end - row);
-                let (bytes, rest) = out.split_at_mut(count * part.row_bytes(plane));
-                part.read_plane(plane, from..from + count, bytes)?;
-                (row, out) = (row + count, rest);
-            }
-            Ok(())
-        };
-        Matrix::new(first.name(), [total, first.columns()], first.format(), read)
+        Matrix::new(first.name(), [total, first.columns()], first.format(), Runs { runs, starts })
     }
+}
+
+struct Runs {
+    runs: Vec<(Range<usize>, Matrix)>,
+    /// Each run's first row in the whole.
+    starts: Vec<usize>,
+}
+
+impl RowSource for Runs {
+    fn read(&self, rows: Range<usize>, mut planes: [&mut [u8]; 3]) -> Result<()> {
+        let mut row = rows.start;
+        while row < rows.end {
+            let index = self.starts.partition_point(|&start| start <= row) - 1;
+            let (run, part) = &self.runs[index];
+            let from = run.start + row - self.starts[index];
+            let count = (run.end - from).min(rows.end - row);
+            part.read_into(from..from + count, take_rows(part, count, &mut planes))?;
+            row += count;
+        }
+        Ok(())
+    }
+}
+
+/// Reads many whole periods at a time and keeps what it needs, which beats a read for each row.
+struct Shuffled {
+    source: Matrix,
+    period: usize,
+    order: Vec<usize>,
+}
+
+impl RowSource for Shuffled {
+    fn read(&self, rows: Range<usize>, mut planes: [&mut [u8]; 3]) -> Result<()> {
+        const ROWS_AT_A_TIME: usize = 128;
+        let Self { source, period, order } = self;
+        let (end, step) = (rows.end.div_ceil(order.len()), ROWS_AT_A_TIME.div_ceil(*period));
+        for first in (rows.start / order.len()..end).step_by(step) {
+            let last = end.min(first + step);
+            let block = source.read(first * period..last * period)?;
+            for row in rows.start.max(first * order.len())..rows.end.min(last * order.len()) {
+                let stored =
+                    block.row((row / order.len() - first) * period + order[row % order.len()]);
+                let pairs = take_rows(source, 1, &mut planes).into_iter().zip(stored);
+                pairs.for_each(|(out, bytes)| out.copy_from_slice(bytes));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Cuts the room for so many rows of `matrix` off the front of each plane.
+fn take_rows<'a>(
+    matrix: &Matrix,
+    count: usize,
+    planes: &mut [&'a mut [u8]; 3],
+) -> [&'a mut [u8]; 3] {
+    Plane::ALL.map(|plane| {
+        let bytes = count * matrix.row_bytes(plane);
+        planes[plane as usize].split_off_mut(..bytes).expect("the planes fit the rows")
+    })
 }
