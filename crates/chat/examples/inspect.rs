@@ -157,6 +157,7 @@ fn parse(plan: &ReplyPlan, tokens: &[u32]) -> Value {
                 (name, arguments) = (called, String::new())
             }
             ReplyEvent::ToolCallArguments(more) => arguments += &more,
+            ReplyEvent::ToolCallBroken => {}
             ReplyEvent::ToolCallEnd => calls.push(json!({"name": name, "arguments": arguments})),
         }
     }

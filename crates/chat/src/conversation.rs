@@ -100,8 +100,7 @@ pub struct Tool {
     pub description: String,
     /// The JSON schema of its arguments; null for a tool that takes none.
     pub parameters: Value,
-    /// Holds its calls to that schema by grammar, also where the model may choose to make none. A
-    /// schema that cannot be enforced in full is then refused.
+    /// Refuses a schema that a grammar cannot enforce in full, rather than leave a part free.
     pub strict: bool,
 }
 

@@ -5,9 +5,14 @@
 //! came into thinking, text and tool calls.
 
 mod conversation;
+mod dumps;
 mod error;
+mod event;
+mod grammar;
 mod guide;
 mod options;
+mod parse;
+mod plan;
 mod reply;
 mod stops;
 mod syntax;
@@ -17,8 +22,10 @@ mod types;
 
 pub use conversation::{Message, Part, Role, Tool, ToolCall};
 pub use error::{Error, Result};
+pub use event::{ReplyEnd, ReplyEvent};
 pub use guide::{Guide, Guides};
 pub use options::{ChatOptions, OutputFormat, PromptEnd, ToolChoice};
-pub use reply::{ReplyEnd, ReplyEvent, ReplyParser, ReplyPlan};
+pub use plan::ReplyPlan;
+pub use reply::ReplyParser;
 pub use template::{ChatTemplate, Prompt};
 pub use tokenizer::{Detokenizer, Tokenizer};

@@ -27,12 +27,17 @@ pub enum OutputFormat {
     JsonObject,
     /// JSON that follows this schema.
     JsonSchema(Value),
+    /// JSON that follows this schema as far as a grammar can enforce it. The keywords that none
+    /// can, for which [`Self::JsonSchema`] is refused, are left free.
+    LenientJsonSchema(Value),
     /// Text that this regular expression matches in full.
     Regex(String),
     /// One of these strings.
     Choice(Vec<String>),
     /// Text of this grammar, in llguidance's dialect of Lark.
     Lark(String),
+    /// Text of this grammar, in llama.cpp's GBNF.
+    Gbnf(String),
 }
 
 /// Where a prompt stops.
@@ -58,6 +63,9 @@ pub struct ChatOptions {
     pub tool_choice: ToolChoice,
     /// Ends the reply after its first call.
     pub single_tool_call: bool,
+    /// Leaves unconstrained the calls that the model chooses to make, except those of strict
+    /// tools. Otherwise a grammar holds each call to the offered names and their schemas.
+    pub free_tool_calls: bool,
     /// The shape of the answer, which begins after any thinking.
     pub format: Option<OutputFormat>,
     /// Turns thinking on or off; unset leaves it to the template.

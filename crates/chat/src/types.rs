@@ -44,6 +44,12 @@ impl Types {
         self.0 & other.0 == other.0
     }
 
+    /// The name of one type that stands for them all, which is null only if no other is there.
+    pub fn first_name(self) -> &'static str {
+        let is_included = |name: &&str| *name != "null" && self.includes(Self::named(name));
+        NAMES.into_iter().find(is_included).unwrap_or("null")
+    }
+
     fn named(name: &str) -> Self {
         let name = if name == "integer" { "number" } else { name };
         NAMES.iter().position(|known| *known == name).map_or(Self::ANY, |index| Self(1 << index))

@@ -32,6 +32,8 @@ pub enum Event {
     ToolCallArguments(String),
     /// The current call is whole. One that the token limit cuts short has no end.
     ToolCallEnd,
+    /// The current call turned out malformed, and is no call. All its text follows as text.
+    ToolCallBroken,
     /// The reply is over.
     Finished(FinishReason, Usage),
 }

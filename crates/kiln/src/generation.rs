@@ -133,7 +133,9 @@ impl Choice {
 
     fn finish(&mut self, reason: FinishReason, events: &mut Vec<Event>) {
         self.ticket = None;
-        events.extend(self.parser.finish().into_iter().map(Event::from));
+        let is_cut = reason == FinishReason::Length;
+        let rest = if is_cut { self.parser.cut_short() } else { self.parser.finish() };
+        events.extend(rest.into_iter().map(Event::from));
         self.usage.thinking_tokens = self.parser.thinking_tokens();
         let reason = match (self.parser.ended(), reason) {
             (Some(ReplyEnd::StopString(stop)), _) => FinishReason::StopString(stop.clone()),
@@ -158,6 +160,7 @@ impl From<ReplyEvent> for Event {
             ReplyEvent::ToolCallStart { name } => Self::ToolCallStart(name),
             ReplyEvent::ToolCallArguments(text) => Self::ToolCallArguments(text),
             ReplyEvent::ToolCallEnd => Self::ToolCallEnd,
+            ReplyEvent::ToolCallBroken => Self::ToolCallBroken,
         }
     }
 }

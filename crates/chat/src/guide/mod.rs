@@ -1,27 +1,28 @@
-//! Says which tokens may come next: output formats, required calls and thinking budgets.
+//! Says which tokens may come next: output formats, tool calls and thinking budgets.
 
-mod calls;
+mod answer;
 mod compiler;
-mod lark;
-mod schema;
+mod follower;
 
 use std::sync::Arc;
 
-use compiler::{Vocabulary, grammar_error};
-use llguidance::Matcher;
+use compiler::{Compiler, grammar_error};
+use follower::Follower;
 
-use crate::reply::Start;
-use crate::syntax::{CallSyntax, harmony};
+use crate::grammar::Vocabulary;
+use crate::plan::Start;
+use crate::syntax::{self, harmony};
 use crate::{Error, ReplyPlan, Result, Tokenizer};
 
-/// Makes the guides for one model. Clones share the vocabulary's trie, built on first use.
+/// Makes the guides for one model. Clones share the vocabulary's trie and the latest grammars.
 #[derive(Clone)]
-pub struct Guides(Arc<Vocabulary>);
+pub struct Guides(Arc<Compiler>);
 
 impl Guides {
     /// For a model with `vocab_size` logits, whose replies end with one of `end_tokens`.
     pub fn new(tokenizer: &Tokenizer, vocab_size: usize, end_tokens: &[u32]) -> Self {
-        Self(Arc::new(Vocabulary::new(tokenizer, vocab_size, end_tokens)))
+        let vocabulary = Vocabulary::new(tokenizer, vocab_size, end_tokens, syntax::is_reply_tag);
+        Self(Arc::new(Compiler::new(vocabulary)))
     }
 
     /// The guide for a reply; `None` if any tokens will do. This may block for over a second.
@@ -32,25 +33,22 @@ impl Guides {
             _ => Phase::Answer,
         };
         let has_budget = plan.0.thinking_budget.is_some() && phase != Phase::Answer;
-        if !has_budget && !plan.0.is_constrained() {
+        let has_grammar = plan.0.is_enforced() || plan.0.holds_open_calls();
+        let compiled = if has_grammar { self.0.compile(plan)? } else { None };
+        if !has_budget && compiled.is_none() {
             return Ok(None);
         }
         let mut closing = plan.0.thinking.map_or("", |markers| markers.close).to_owned();
-        if plan.0.syntax == CallSyntax::Harmony && !plan.0.is_constrained() {
+        if plan.0.syntax.has_channels() && !plan.0.is_enforced() {
             // Left to itself, gpt-oss would open another analysis.
             let channel =
-                if plan.0.tools.is_empty() { harmony::ANSWER } else { "<|channel|>commentary" };
+                if plan.0.tools.is_empty() { harmony::ANSWER } else { harmony::COMMENTARY };
             closing = closing + harmony::NEXT_MESSAGE + channel;
         }
         Ok(Some(Guide {
-            matcher: plan
-                .0
-                .is_constrained()
-                .then(|| self.0.compile(plan))
-                .transpose()?
-                .map(Grammar),
-            closing: self.0.tokenizer.encode_bare(&closing)?,
-            vocabulary: self.0.clone(),
+            follower: compiled.map(|compiled| Follower::new(plan, compiled)),
+            closing: self.0.vocabulary.tokenizer.encode_bare(&closing)?,
+            compiler: self.0.clone(),
             plan: plan.clone(),
             text: Vec::new(),
             phase,
@@ -73,21 +71,12 @@ enum Phase {
     Ended,
 }
 
-struct Grammar(Matcher);
-
-impl Clone for Grammar {
-    /// A plain clone would share its lexer, and the lock around it.
-    fn clone(&self) -> Self {
-        Self(self.0.deep_clone())
-    }
-}
-
 /// Follows one reply token by token. Clone it for each further choice.
 #[derive(Clone)]
 pub struct Guide {
-    vocabulary: Arc<Vocabulary>,
+    compiler: Arc<Compiler>,
     plan: ReplyPlan,
-    matcher: Option<Grammar>,
+    follower: Option<Follower>,
     /// What ends thinking when its budget is spent.
     closing: Vec<u32>,
     /// The reply's bytes before its answer.
@@ -99,12 +88,16 @@ impl Guide {
     /// The tokens that may come next, with token `t` at bit `t % 32` of word `t / 32`;
     /// `None` allows all.
     pub fn mask(&mut self) -> Result<Option<Vec<u32>>> {
-        let size = self.vocabulary.size;
+        let size = self.compiler.vocabulary.size;
         let mut mask = vec![0; size.div_ceil(32)];
         let allow = |mask: &mut [u32], token: u32| mask[token as usize / 32] |= 1 << (token % 32);
-        match (self.phase_within_budget(), &mut self.matcher) {
+        match (self.phase_within_budget(), &mut self.follower) {
             (Phase::Ended, _) => {
-                self.vocabulary.end_tokens.iter().for_each(|&token| allow(&mut mask, token));
+                self.compiler
+                    .vocabulary
+                    .end_tokens
+                    .iter()
+                    .for_each(|&token| allow(&mut mask, token));
             }
             (Phase::Closing { tokens }, _) => {
                 let token = self.closing[tokens];
@@ -117,17 +110,30 @@ impl Guide {
                 allow(&mut mask, token);
             }
             (_, None) => return Ok(None),
-            (Phase::Thinking { .. }, Some(_)) => {
+            (Phase::Thinking { .. }, Some(_)) if self.plan.0.is_enforced() => {
                 mask.fill(u32::MAX);
                 for token in self.tokens_that_skip_the_answer() {
                     mask[token as usize / 32] &= !(1 << (token % 32));
                 }
             }
-            (Phase::Opening | Phase::Answer, Some(Grammar(matcher))) => {
-                let allowed = matcher.compute_mask_or_eos();
-                let allowed =
-                    allowed.map_err(|error| grammar_error(lark::field(&self.plan.0), error))?;
+            (_, Some(follower)) if follower.is_undecided() => return Ok(None),
+            (_, Some(follower)) => {
+                let Some(matcher) = follower.matcher() else { return Ok(None) };
+                let allowed = match matcher.compute_mask_or_eos() {
+                    Ok(allowed) => allowed,
+                    Err(error) if self.plan.0.is_enforced() => {
+                        return Err(grammar_error(answer::field(&self.plan.0), error));
+                    }
+                    Err(_) => {
+                        tracing::info!("left free: the rest of a call, past its grammar's limits");
+                        follower.release();
+                        return Ok(None);
+                    }
+                };
                 mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word = *bits);
+                for token in follower.tags_as_text(&self.compiler.vocabulary) {
+                    allow(&mut mask, token);
+                }
             }
         }
         if let Some(last) = mask.last_mut() {
@@ -142,21 +148,22 @@ impl Guide {
         let (open, close) = self.plan.0.thinking.map_or(("", ""), |tags| (tags.open, tags.close));
         let phase = self.phase_within_budget();
         if !matches!(phase, Phase::Answer | Phase::Ended) {
-            self.text.extend_from_slice(self.vocabulary.tokenizer.token_bytes(token));
+            self.text.extend_from_slice(self.compiler.vocabulary.tokenizer.token_bytes(token));
         }
+        // A free reply may go on past an end token that its request ignores.
+        let is_end =
+            self.plan.0.is_enforced() && self.compiler.vocabulary.end_tokens.contains(&token);
+        if is_end || phase == Phase::Ended {
+            self.phase = Phase::Ended;
+            return Ok(());
+        }
+        self.follow(token, phase)?;
         self.phase = match phase {
-            // Without a grammar, a reply may go on past an end token that its request ignores.
-            _ if self.matcher.is_some() && self.vocabulary.end_tokens.contains(&token) => {
-                Phase::Ended
-            }
-            Phase::Opening => {
-                self.feed(token)?;
-                match self.text.trim_ascii_start() {
-                    text if text.starts_with(open.as_bytes()) => Phase::Thinking { tokens: 0 },
-                    text if open.as_bytes().starts_with(text) => Phase::Opening,
-                    _ => Phase::Answer,
-                }
-            }
+            Phase::Opening => match self.text.trim_ascii_start() {
+                text if text.starts_with(open.as_bytes()) => Phase::Thinking { tokens: 0 },
+                text if open.as_bytes().starts_with(text) => Phase::Opening,
+                _ => Phase::Answer,
+            },
             Phase::Thinking { tokens } => {
                 let recent = &self.text[earlier_bytes.saturating_sub(close.len())..];
                 if recent.windows(close.len()).any(|window| window == close.as_bytes()) {
@@ -167,16 +174,14 @@ impl Guide {
             }
             Phase::Closing { tokens } if tokens + 1 == self.closing.len() => self.end_thinking()?,
             Phase::Closing { tokens } => Phase::Closing { tokens: tokens + 1 },
-            Phase::Answer => self.feed(token).map(|()| Phase::Answer)?,
-            Phase::Ended => Phase::Ended,
+            Phase::Answer | Phase::Ended => phase,
         };
         Ok(())
     }
 
     /// Whether only an end token may follow.
     pub fn is_finished(&self) -> bool {
-        self.phase == Phase::Ended
-            || self.matcher.as_ref().is_some_and(|grammar| grammar.0.is_stopped())
+        self.phase == Phase::Ended || self.follower.as_ref().is_some_and(Follower::is_finished)
     }
 
     fn phase_within_budget(&self) -> Phase {
@@ -188,26 +193,39 @@ impl Guide {
         }
     }
 
-    fn feed(&mut self, token: u32) -> Result<()> {
-        if let Some(Grammar(matcher)) = &mut self.matcher {
-            let consumed = matcher.consume_token(token);
-            consumed.map_err(|error| grammar_error(lark::field(&self.plan.0), error))?;
+    /// A grammar of the whole reply sees none of its thinking.
+    fn follow(&mut self, token: u32, phase: Phase) -> Result<()> {
+        let Some(follower) = &mut self.follower else { return Ok(()) };
+        match phase {
+            Phase::Thinking { .. } | Phase::Closing { .. } if self.plan.0.is_enforced() => {
+                follower.read(token);
+                return Ok(());
+            }
+            Phase::Closing { .. } => follower.release(),
+            _ => {}
         }
-        Ok(())
+        let followed = follower.accept(token, &self.compiler.vocabulary);
+        followed.map_err(|error| grammar_error(answer::field(&self.plan.0), error))
     }
 
     fn end_thinking(&mut self) -> Result<Phase> {
-        self.feed(self.vocabulary.thought_token()).map(|()| Phase::Answer)
+        let follower = self.follower.as_mut().filter(|_| self.plan.0.is_enforced());
+        if let Some(matcher) = follower.and_then(Follower::matcher) {
+            let consumed = matcher.consume_token(self.compiler.vocabulary.thought_token());
+            consumed.map_err(|error| grammar_error(answer::field(&self.plan.0), error))?;
+        }
+        Ok(Phase::Answer)
     }
 
     /// The end tokens, and tokens that would close thinking and run on past the grammar.
     fn tokens_that_skip_the_answer(&self) -> Vec<u32> {
         let close = self.plan.0.thinking.map_or("", |markers| markers.close).as_bytes();
-        let mut tokens = self.vocabulary.end_tokens.clone();
+        let mut tokens = self.compiler.vocabulary.end_tokens.clone();
         for (written, missing) in (1..close.len()).map(|length| close.split_at(length)) {
             if self.text.ends_with(written) {
-                tokens.extend((0..self.vocabulary.thought_token()).filter(|&token| {
-                    let after = self.vocabulary.tokenizer.token_bytes(token).strip_prefix(missing);
+                tokens.extend((0..self.compiler.vocabulary.thought_token()).filter(|&token| {
+                    let after =
+                        self.compiler.vocabulary.tokenizer.token_bytes(token).strip_prefix(missing);
                     after.is_some_and(|after| after.iter().any(|&byte| byte != b'\n'))
                 }));
             }

@@ -1,55 +1,18 @@
 //! Turns a reply's tokens into thinking, text and tool calls as they arrive.
 
-mod arguments;
-mod calls;
-mod literals;
-mod plan;
-mod reader;
+mod quoting;
 mod turn;
 
 use std::pin::Pin;
 use std::task::{Context, Waker};
 
-pub(crate) use calls::is_tool_name;
-pub(crate) use literals::is_bare_key;
-pub use plan::ReplyPlan;
-pub(crate) use plan::{Plan, Start};
-use reader::Reader;
-
-use crate::Detokenizer;
+use crate::parse::Reader;
 use crate::stops::StopMatcher;
+use crate::{Detokenizer, ReplyEnd, ReplyEvent, ReplyPlan};
 
-/// A call that no grammar holds is sent once it is complete or this long. A stream cannot take a
+/// A call that the model chose to make is sent once it is complete or this long. A stream cannot take a
 /// call back, so only until then can a malformed one come back purely as text.
-const HELD_CALL_BYTES: usize = 256;
-
-/// A piece of a reply. Calls never interleave.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ReplyEvent {
-    /// More of the model's thinking.
-    Thinking(String),
-    /// More of the answer.
-    Text(String),
-    /// A call begins.
-    ToolCallStart {
-        /// The tool's name.
-        name: String,
-    },
-    /// More of the JSON object that holds the call's arguments.
-    ToolCallArguments(String),
-    /// The call is complete. One that is cut short has no end. Neither has one that turns out
-    /// malformed after it began to stream; all its text then follows as [`Self::Text`].
-    ToolCallEnd,
-}
-
-/// Why a reply ended before the model ended it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ReplyEnd {
-    /// The answer reached this stop string.
-    StopString(String),
-    /// The one call that was allowed is complete.
-    ToolCall,
-}
+const WITHHELD_CALL_BYTES: usize = 256;
 
 /// Parses one reply. A marker counts whether it is one token or is spelled by several.
 pub struct ReplyParser {
@@ -91,7 +54,13 @@ impl ReplyParser {
         self.advance(&text)
     }
 
-    /// Ends the reply, for whatever reason, and returns what was held back.
+    /// Ends a reply that the model has not ended, and returns what was held back.
+    pub fn cut_short(&mut self) -> Vec<ReplyEvent> {
+        self.reader.tape().is_cut_short = true;
+        self.finish()
+    }
+
+    /// Ends the reply, and returns what was held back.
     pub fn finish(&mut self) -> Vec<ReplyEvent> {
         self.reader.tape().closed = true;
         let text = self.detokenizer.finish();
@@ -116,6 +85,16 @@ impl ReplyParser {
         self.tool_calls
     }
 
+    /// Where the parser stands, for a grammar that follows it.
+    pub(crate) fn reader(&self) -> &Reader {
+        &self.reader
+    }
+
+    /// The reply's bytes from `position` on, with those of a character that is not yet whole.
+    pub(crate) fn bytes_from(&self, position: usize) -> Vec<u8> {
+        [&self.reader.tape().text.as_bytes()[position..], self.detokenizer.unfinished()].concat()
+    }
+
     fn advance(&mut self, text: &str) -> Vec<ReplyEvent> {
         let Some(parser) = self.parser.as_mut().filter(|_| self.end.is_none()) else {
             return Vec::new();
@@ -125,10 +104,11 @@ impl ReplyParser {
             self.parser = None;
         }
         let mut tape = self.reader.tape();
-        if tape.held.as_ref().is_some_and(|call| tape.text.len() - call.start > HELD_CALL_BYTES) {
-            tape.release_held();
+        let withheld_bytes = tape.withheld.as_ref().map_or(0, |call| tape.text.len() - call.start);
+        if withheld_bytes > WITHHELD_CALL_BYTES {
+            tape.release_withheld();
         }
-        let parsed = std::mem::take(&mut tape.events);
+        let parsed = tape.take_events();
         drop(tape);
 
         let mut events = Vec::new();

@@ -2,9 +2,10 @@
 
 use serde_json::{Value, json};
 
+use super::effort::Efforts;
 use super::jinja::{Inputs, Jinja};
 use crate::Tokenizer;
-use crate::syntax::{CallSyntax, ThinkingMarkers, harmony, python, tags};
+use crate::syntax::{self, CallSyntax, Harmony, Hermes, Python, Syntax, ThinkingMarkers};
 
 const QUESTION: &str = "probe-question";
 const ANSWER: &str = "probe-answer";
@@ -26,6 +27,7 @@ pub(super) struct Abilities {
     pub stray_results: bool,
     pub tools: ToolAbilities,
     pub thinking: Option<ThinkingMarkers>,
+    pub efforts: Efforts,
     pub end_tokens: Vec<u32>,
 }
 
@@ -46,7 +48,7 @@ pub(super) enum SystemMessages {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ToolAbilities {
-    pub syntax: CallSyntax,
+    pub syntax: Syntax,
     /// Whether the template shows the model its tools.
     pub lists: bool,
     /// How the template wants calls; `None` if it does not render them.
@@ -82,8 +84,8 @@ impl Abilities {
         prober.content = prober.content_forms();
         let thinking = ThinkingMarkers::find(source);
         let mut tools = prober.tools(source);
-        if thinking == Some(harmony::THINKING) {
-            tools.syntax = CallSyntax::Harmony;
+        if thinking == Some(ThinkingMarkers::HARMONY) {
+            tools.syntax = &Harmony;
         }
         let stray = [prober.say("user", QUESTION), prober.say("tool", RESULT)];
         Self {
@@ -94,6 +96,7 @@ impl Abilities {
             stray_results: prober.render(&stray, &[]).contains(RESULT),
             tools,
             thinking,
+            efforts: Efforts::probe(jinja, prober.say("user", QUESTION), tools.syntax),
             end_tokens: prober.end_tokens(tools.syntax),
         }
     }
@@ -153,21 +156,21 @@ impl Prober<'_> {
         let listing = self.render(&[self.say("user", QUESTION)], &[listed_tool()]);
         let lists = listing.contains(LISTED_TOOL);
         let found = self.call_form().filter(|(syntax, _)| {
-            // Of the templates that list no tools, only DeepSeek's have calls that we can explain.
-            lists || matches!(syntax, CallSyntax::Hermes | CallSyntax::DeepSeek { .. })
+            // A template that lists no tools leaves it to us to explain its calls.
+            lists || syntax.write(&[]).is_some()
         });
         let (syntax, calls) = match found {
             Some((syntax, form)) => (syntax, Some(form)),
             // LFM2 knows tools, but its first templates leave the writing of calls to the client.
             None if lists
                 && (source.contains("List of tools: ")
-                    || self.tokenizer.token_id(python::CALLS).is_some()) =>
+                    || self.tokenizer.token_id(Python.opening()).is_some()) =>
             {
-                (CallSyntax::Python, None)
+                (&Python as Syntax, None)
             }
-            None if lists && listing.contains(tags::CALL) => (CallSyntax::Hermes, None),
+            None if lists && listing.contains(Hermes.opening()) => (&Hermes as Syntax, None),
             None => {
-                let (syntax, lists, results) = (CallSyntax::Hermes, false, false);
+                let (syntax, lists, results) = (&Hermes, false, false);
                 return ToolAbilities {
                     syntax,
                     lists,
@@ -188,7 +191,7 @@ impl Prober<'_> {
     }
 
     /// The first form of a call that the template renders in a known syntax, without a stray null.
-    fn call_form(&self) -> Option<(CallSyntax, CallForm)> {
+    fn call_form(&self) -> Option<(Syntax, CallForm)> {
         let result = self.say("tool", RESULT);
         let [first, second] = CALLED_TOOLS;
         let nulls = |text: &str| text.matches("None").count() + text.matches("null").count();
@@ -198,8 +201,7 @@ impl Prober<'_> {
             let empty = self.exchange(form, 1, "", &result);
             let null = self.exchange(CallForm { null_content: true, ..form }, 1, "", &result);
             form.null_content = null.contains(first) && nulls(&null) <= nulls(&empty);
-            let syntax =
-                CallSyntax::recognise(if form.null_content { &null } else { &empty }, first)?;
+            let syntax = syntax::recognise(if form.null_content { &null } else { &empty }, first)?;
             form.parallel = self.exchange(form, 2, "", &result).contains(second);
             form.beside_text = self.exchange(form, 1, ANSWER, &result).contains(first);
             Some((syntax, form))
@@ -228,7 +230,7 @@ impl Prober<'_> {
     }
 
     /// What the template puts right after an answer ends one, whatever the model's config says.
-    fn end_tokens(&self, syntax: CallSyntax) -> Vec<u32> {
+    fn end_tokens(&self, syntax: Syntax) -> Vec<u32> {
         let question = self.say("user", QUESTION);
         let messages = [question.clone(), self.say("assistant", ANSWER), question];
         let after_answer = [2, 3].into_iter().find_map(|count| {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::abilities::Abilities;
-use crate::reply::is_tool_name;
+use crate::parse::is_tool_name;
 use crate::{ChatOptions, Error, Message, Part, PromptEnd, Result, Role, ToolChoice};
 
 pub(super) fn messages(messages: &[Message], abilities: &Abilities) -> Result<()> {

@@ -5,8 +5,8 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde_json::{Map, Value as Json};
 
-use super::{clock, dumps};
 use crate::Tokenizer;
+use crate::dumps::{self, to_list, to_value};
 
 const NAME: &str = "chat template";
 /// Instructions for one rendering. Some templates take quadratic time in the number of messages.
@@ -39,7 +39,7 @@ impl Jinja {
         environment.add_test("iterable", is_collection);
         environment.add_test("sequence", is_collection);
         environment.add_filter("string", dumps::python_str);
-        environment.add_function("strftime_now", clock::strftime_now);
+        environment.add_function("strftime_now", strftime_now);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -64,28 +64,15 @@ impl Jinja {
     }
 }
 
-pub(super) fn to_value(json: &Json) -> Value {
-    match json {
-        Json::Null => ().into(),
-        Json::Bool(truth) => (*truth).into(),
-        Json::Number(number) => {
-            (number.as_i128().map(Value::from)).unwrap_or_else(|| number.as_f64().into())
-        }
-        Json::String(text) => text.into(),
-        Json::Array(items) => to_list(items),
-        Json::Object(members) => {
-            Value::from_pairs(members.iter().map(|(key, value)| (key, to_value(value))))
-        }
-    }
+/// The local time, in the notation of C's `strftime`.
+fn strftime_now(format: &str) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
 fn is_collection(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
     matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
-}
-
-fn to_list(items: &[Json]) -> Value {
-    items.iter().map(to_value).collect()
 }
 
 /// `{% generation %}` marks the text that training scores, and renders as its body.

@@ -2,21 +2,20 @@
 
 mod abilities;
 mod checks;
-mod clock;
-mod dumps;
+mod effort;
 mod escape;
 mod jinja;
 mod reshape;
+mod simplify;
 mod tool_text;
 mod values;
 mod variant;
 
-use std::sync::Arc;
-
 use kiln_checkpoint::{Document, Templates};
+pub use variant::Prompt;
 use variant::Variant;
 
-use crate::{ChatOptions, Error, Message, ReplyPlan, Result, Tokenizer, ToolChoice};
+use crate::{ChatOptions, Error, Message, Result, Tokenizer, ToolChoice};
 
 /// A model's chat template, with what we have learnt about it.
 #[derive(Debug)]
@@ -24,22 +23,6 @@ pub struct ChatTemplate {
     default: Variant,
     /// Some models have a second template for requests with tools.
     tool_use: Option<Variant>,
-}
-
-/// A conversation, ready for the model.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Prompt {
-    /// What the template rendered.
-    pub text: String,
-    /// Its tokens, with the template's own placeholder for each image.
-    pub tokens: Vec<u32>,
-    /// Rising token counts up to which later requests are likely to repeat this prompt.
-    pub snapshots: Vec<usize>,
-    /// The image files, in the order of their placeholders.
-    pub images: Vec<Arc<[u8]>>,
-    /// How to read and guide the reply.
-    pub plan: ReplyPlan,
 }
 
 impl ChatTemplate {

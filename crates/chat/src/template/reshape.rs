@@ -135,14 +135,23 @@ fn hand_stray_results_to_user(messages: Vec<Message>) -> Vec<Message> {
     })
 }
 
-/// A late system message stays where it is, as the user's: moving it to the top would change the
-/// start of the prompt and lose the cache.
+/// A late system message stays where it is: moving it to the top would change the start of the
+/// prompt and lose the cache. It becomes the user's, except after a tool's result. There it joins
+/// that result, since templates drop the thinking from before the user's last message.
 fn place_system_messages(mut messages: Vec<Message>, allowed: SystemMessages) -> Vec<Message> {
     if allowed == SystemMessages::Anywhere {
         return messages;
     }
     let leading = messages.iter().take_while(|message| message.role == Role::System).count();
-    let rest = messages.split_off(if allowed == SystemMessages::First { leading } else { 0 });
+    let mut rest: Vec<Message> = Vec::new();
+    for message in messages.split_off(if allowed == SystemMessages::First { leading } else { 0 }) {
+        match rest.last_mut() {
+            Some(last) if (last.role, message.role) == (Role::Tool, Role::System) => {
+                join(last, message)
+            }
+            _ => rest.push(message),
+        }
+    }
     let first = messages.into_iter().reduce(|mut first, next| {
         join(&mut first, next);
         first

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::dumps::dumps;
 use crate::ToolCall;
-use crate::syntax::{CallSyntax, deepseek, python, tags};
+use crate::dumps::dumps;
+use crate::syntax::{Hermes, Syntax};
 
 /// A call's arguments as the mapping that templates want. Any other text is kept under one key.
 pub(super) fn arguments(call: &ToolCall) -> Value {
@@ -15,57 +15,22 @@ pub(super) fn arguments(call: &ToolCall) -> Value {
     }
 }
 
-/// Instructions that list `tools` and show how to call one.
-pub(super) fn describe(tools: &[Value], syntax: CallSyntax) -> String {
+/// Instructions that list `tools`, show how to call one, and say what comes of it.
+pub(super) fn describe(tools: &[Value], syntax: Syntax) -> String {
     let list: Vec<String> = tools.iter().map(dumps).collect();
     let example = write_calls(&[ToolCall::new("", "tool_name", r#"{"key": "value"}"#)], syntax);
     format!(
         "You can use these tools, each described in JSON:\n{}\n\n\
-         To call a tool, write its name and arguments in exactly this form:\n{example}",
+         To call a tool, write its name and arguments in exactly this form:\n{example}\n\n\
+         Call a tool only when the request needs one. Otherwise answer in plain words. \
+         After a call you are given its result. Then use that result to answer in plain words.",
         list.join("\n")
     )
 }
 
-pub(super) fn write_calls(calls: &[ToolCall], syntax: CallSyntax) -> String {
-    let each = |write: &dyn Fn(&str, Value) -> String, separator: &str| {
-        let written = calls.iter().map(|call| write(&call.name, arguments(call)));
-        written.collect::<Vec<_>>().join(separator)
-    };
-    match syntax {
-        CallSyntax::Python => {
-            format!("{}[{}]{}", python::CALLS, each(&python_call, ", "), python::CALLS_END)
-        }
-        CallSyntax::DeepSeek { fenced } => {
-            let write = |name: &str, arguments| deepseek_call(name, &dumps(&arguments), fenced);
-            let calls = each(&write, if fenced { "\n" } else { "" });
-            format!("{}{calls}{}", deepseek::CALLS, deepseek::CALLS_END)
-        }
-        _ => each(&hermes_call, "\n"),
-    }
-}
-
-fn hermes_call(name: &str, arguments: Value) -> String {
-    let call = dumps(&json!({"name": name, "arguments": arguments}));
-    format!("{}\n{call}\n{}", tags::CALL, tags::CALL_END)
-}
-
-fn deepseek_call(name: &str, arguments: &str, fenced: bool) -> String {
-    use deepseek::{CALL, CALL_END, SEPARATOR};
-    if fenced {
-        format!("{CALL}function{SEPARATOR}{name}\n```json\n{arguments}\n```{CALL_END}")
-    } else {
-        format!("{CALL}{name}{SEPARATOR}{arguments}{CALL_END}")
-    }
-}
-
-fn python_call(name: &str, arguments: Value) -> String {
-    let members = arguments.as_object().into_iter().flatten().map(|(key, value)| match value {
-        Value::Null => format!("{key}=None"),
-        Value::Bool(true) => format!("{key}=True"),
-        Value::Bool(false) => format!("{key}=False"),
-        other => format!("{key}={}", dumps(other)),
-    });
-    format!("{name}({})", members.collect::<Vec<_>>().join(", "))
+pub(super) fn write_calls(calls: &[ToolCall], syntax: Syntax) -> String {
+    let calls: Vec<_> = calls.iter().map(|call| (call.name.as_str(), arguments(call))).collect();
+    syntax.write(&calls).unwrap_or_else(|| Hermes::text(&calls))
 }
 
 /// What goes before and after a result that a user message carries.

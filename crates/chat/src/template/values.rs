@@ -5,10 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde_json::{Map, Value, json};
 
 use super::abilities::{Abilities, CallForm, ContentForms};
-use super::dumps::dumps;
 use super::reshape::has_content;
 use super::tool_text;
-use crate::syntax::CallSyntax;
+use crate::dumps::dumps;
 use crate::{ChatOptions, Error, Message, Part, Result, Role, Tool, ToolCall};
 
 pub(super) fn tool(tool: &Tool) -> Value {
@@ -20,20 +19,6 @@ pub(super) fn tool(tool: &Tool) -> Value {
         function["parameters"] = tool.parameters.clone();
     }
     json!({"type": "function", "function": function})
-}
-
-/// Gives a tool the optional fields that some templates take for granted.
-pub(super) fn complete_tool(tool: &mut Value) {
-    let function = &mut tool["function"];
-    let defaults = [("description", json!("")), ("parameters", json!({"type": "object"}))];
-    for (field, default) in defaults {
-        if function[field].is_null() {
-            function[field] = default;
-        }
-    }
-    if let Some(parameters) = function["parameters"].as_object_mut() {
-        parameters.entry("properties").or_insert(json!({}));
-    }
 }
 
 pub(super) fn message(message: &Message, abilities: &Abilities) -> Value {
@@ -100,20 +85,16 @@ fn call_id(id: &str, form: CallForm) -> String {
     format!("{:09x}", hasher.finish() >> 28)
 }
 
-pub(super) fn variables(options: &ChatOptions, syntax: CallSyntax) -> Result<Map<String, Value>> {
+pub(super) fn variables(
+    options: &ChatOptions,
+    abilities: &Abilities,
+) -> Result<Map<String, Value>> {
     let mut variables = Map::new();
-    let thinking = options.wants_thinking();
-    if let Some(thinking) = thinking {
+    if let Some(thinking) = options.wants_thinking() {
         variables.insert("enable_thinking".into(), thinking.into());
         variables.insert("thinking".into(), thinking.into());
     }
-    let effort = match (syntax, options.reasoning_effort.as_deref()) {
-        // gpt-oss has three levels, and always thinks.
-        (CallSyntax::Harmony, Some("none" | "minimal")) => Some("low"),
-        (CallSyntax::Harmony, None) if thinking == Some(false) => Some("low"),
-        (CallSyntax::Harmony, Some("xhigh" | "max")) => Some("high"),
-        (_, effort) => effort,
-    };
+    let effort = options.reasoning_effort.as_deref();
     variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
     for (name, value) in &options.template_kwargs {
         if ["messages", "tools", "add_generation_prompt"].contains(&name.as_str()) {
@@ -122,5 +103,6 @@ pub(super) fn variables(options: &ChatOptions, syntax: CallSyntax) -> Result<Map
         }
         variables.insert(name.clone(), value.clone());
     }
+    abilities.efforts.fit(&mut variables);
     Ok(variables)
 }

@@ -1,13 +1,14 @@
 //! One template's way from messages to tokens.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::abilities::Abilities;
 use super::escape::Escaper;
 use super::jinja::{Inputs, Jinja};
-use super::{Prompt, checks, reshape, values};
-use crate::reply::{Plan, Start};
-use crate::syntax::CallSyntax;
+use super::{checks, reshape, simplify, values};
+use crate::plan::{Plan, Start};
 use crate::tokenizer::GUARD;
 use crate::{
     ChatOptions, Error, Message, Part, PromptEnd, ReplyPlan, Result, Role, Tokenizer, Tool,
@@ -26,6 +27,22 @@ pub(super) struct Variant {
     control_tokens: Escaper,
     /// For the model's own earlier text: only what would be taken for an image.
     image_tokens: Escaper,
+}
+
+/// A conversation, ready for the model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// What the template rendered.
+    pub text: String,
+    /// Its tokens, with the template's own placeholder for each image.
+    pub tokens: Vec<u32>,
+    /// Rising token counts up to which later requests are likely to repeat this prompt.
+    pub snapshots: Vec<usize>,
+    /// The image files, in the order of their placeholders.
+    pub images: Vec<Arc<[u8]>>,
+    /// How to read and guide the reply.
+    pub plan: ReplyPlan,
 }
 
 /// A conversation in the shape that the template accepted.
@@ -83,7 +100,7 @@ impl Variant {
         let inputs = Inputs {
             messages: Vec::new(),
             tools: tools.iter().map(|tool| self.control_tokens.json(&values::tool(tool))).collect(),
-            variables: values::variables(options, self.abilities.tools.syntax)?,
+            variables: values::variables(options, &self.abilities)?,
             generation_prompt: end == PromptEnd::NewTurn,
         };
         let mut rendering = self.render(messages, inputs)?;
@@ -144,16 +161,38 @@ impl Variant {
             inputs.tools.clear();
         }
         inputs.messages = self.values(&messages);
-        let text = self.jinja.render(&inputs).or_else(|_| {
+        let mut text = self.jinja.render(&inputs);
+        if text.is_err() && self.simplify_tools(&mut inputs) {
+            text = self.jinja.render(&inputs);
+        }
+        let text = text.or_else(|_| {
             messages = reshape::for_strict_template(std::mem::take(&mut messages));
             inputs.messages = self.values(&messages);
-            inputs.tools.iter_mut().for_each(values::complete_tool);
             self.jinja.render(&inputs)
         });
         let text = text.map_err(|error| {
             Error::request("messages", format!("the model's chat template refuses them: {error}"))
         })?;
         Ok(Rendering { messages, inputs, text })
+    }
+
+    /// Makes each tool that the template trips on plainer, and says whether there was one.
+    fn simplify_tools(&self, inputs: &mut Inputs) -> bool {
+        let messages = self.values(&[Message::user("?")]);
+        let mut alone =
+            Inputs { messages, variables: inputs.variables.clone(), ..Inputs::default() };
+        let mut has_changed = false;
+        for tool in &mut inputs.tools {
+            for step in simplify::STEPS {
+                alone.tools = vec![tool.clone()];
+                if self.jinja.render(&alone).is_ok() {
+                    break;
+                }
+                step(tool);
+                has_changed = true;
+            }
+        }
+        has_changed
     }
 
     fn values(&self, messages: &[Message]) -> Vec<Value> {
@@ -163,13 +202,13 @@ impl Variant {
     /// Finds where in its turn the template has left the model.
     fn open_turn(&self, text: &mut String, options: &ChatOptions) -> Start {
         let Some(markers) = self.abilities.thinking else { return Start::Turn };
-        if self.abilities.tools.syntax == CallSyntax::Harmony {
+        if self.abilities.tools.syntax.has_channels() {
             Start::Turn
         } else if text.trim_end().ends_with(markers.close) {
             Start::AfterThinking
         } else if !text.trim_end().ends_with(markers.open) {
             Start::Turn
-        } else if options.wants_thinking() == Some(false) {
+        } else if options.wants_thinking() == Some(false) && !self.abilities.efforts.always_thinks {
             // This template has no switch, so thinking is turned off by closing it.
             text.push_str(markers.close);
             Start::AfterThinking

@@ -35,6 +35,10 @@ impl Detokenizer {
         Self { drops_space: false, ..self }
     }
 
+    pub(crate) fn unfinished(&self) -> &[u8] {
+        &self.unfinished
+    }
+
     /// The text that `token` completes. Special tokens have none.
     pub fn push(&mut self, token: u32) -> String {
         if self.tokenizer.is_special(token) { String::new() } else { self.push_shown(token) }

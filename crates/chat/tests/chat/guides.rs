@@ -11,19 +11,19 @@ use crate::tool_calls::samples;
 /// Models often have more logits than their tokenizer has tokens.
 const PADDING: usize = 9;
 
-struct Guided<'a> {
+pub struct Guided<'a> {
     model: &'a Model,
     plan: ReplyPlan,
     guide: Guide,
 }
 
-fn guide(model: &Model, plan: &ReplyPlan) -> kiln_chat::Result<Option<Guide>> {
+pub fn guide(model: &Model, plan: &ReplyPlan) -> kiln_chat::Result<Option<Guide>> {
     let size = model.tokenizer.vocab_size() + PADDING;
     Guides::new(&model.tokenizer, size, model.template.end_tokens()).guide(plan)
 }
 
 impl<'a> Guided<'a> {
-    fn new(model: &'a Model, options: &ChatOptions) -> Self {
+    pub fn new(model: &'a Model, options: &ChatOptions) -> Self {
         let plan = model.plan(options);
         Self { model, guide: guide(model, &plan).unwrap().unwrap(), plan }
     }
@@ -35,17 +35,23 @@ impl<'a> Guided<'a> {
         bits.inspect(|&token| assert!(token < size)).map(|token| token as u32).collect()
     }
 
-    /// Whether the guide allows `text` and then the end.
-    fn allows(&self, text: &str) -> bool {
+    /// Whether the guide allows `text`, as the tokenizer cuts it, and then the end.
+    pub fn allows(&self, text: &str) -> bool {
         let mut guide = self.guide.clone();
         let tokens = self.model.encode(&format!("{text}</s>"));
         let fits = |token| self.allowed(&mut guide).contains(&token) && guide.accept(token).is_ok();
-        tokens.into_iter().all(fits) && guide.is_finished()
+        tokens.into_iter().all(fits) && (guide.is_finished() || guide.mask().unwrap().is_none())
     }
 
     /// A random reply, with better odds for the tokens that close something.
     fn sample(&self, seed: usize) -> Reply {
-        let (mut guide, mut tokens) = (self.guide.clone(), Vec::new());
+        self.sample_after("", seed)
+    }
+
+    /// One that goes on from `start`. After that, it ends as soon as the guide leaves it free.
+    pub fn sample_after(&self, start: &str, seed: usize) -> Reply {
+        let (mut guide, mut tokens) = (self.guide.clone(), self.model.encode(start));
+        tokens.iter().for_each(|&token| guide.accept(token).unwrap());
         loop {
             let draw = |&token: &u32| {
                 let mut hasher = DefaultHasher::new();
@@ -54,7 +60,8 @@ impl<'a> Guided<'a> {
                 hasher.finish() / if closes { 16 } else { 1 }
             };
             let token = self.allowed(&mut guide).into_iter().min_by_key(draw).unwrap();
-            if self.model.template.end_tokens().contains(&token) {
+            let is_free = !start.is_empty() && guide.mask().unwrap().is_none();
+            if is_free || self.model.template.end_tokens().contains(&token) {
                 return Reply::parse(&self.plan, &[], &tokens);
             }
             guide.accept(token).unwrap();
@@ -72,7 +79,7 @@ fn thinker() -> String {
     format!("{{# <think> #}}{}", syntax_template("hermes"))
 }
 
-fn assert_fits_weather(arguments: &Value) {
+pub fn assert_fits_weather(arguments: &Value) {
     assert!(arguments["city"].is_string(), "{arguments}");
     assert!((1..=9).contains(&arguments["days"].as_i64().unwrap()), "{arguments}");
     for (key, value) in arguments.as_object().unwrap() {
@@ -91,7 +98,7 @@ fn assert_fits_weather(arguments: &Value) {
 fn an_unconstrained_reply_has_no_guide() {
     let model = Model::new(TURNS);
     let mut options = with_tools();
-    options.thinking_budget = Some(5);
+    (options.thinking_budget, options.free_tool_calls) = (Some(5), true);
     assert!(guide(&model, &model.plan(&options)).unwrap().is_none());
 }
 
@@ -268,22 +275,6 @@ fn a_strict_tool_leaves_text_free_and_holds_the_calls_after_it() {
 }
 
 #[test]
-fn a_strict_tool_is_enforced_in_every_syntax() {
-    let mut options = with_strict_tools();
-    options.tools.truncate(1);
-    options.thinking_budget = Some(2);
-    for (syntax, _) in samples() {
-        let model = Model::new(&syntax_template(syntax));
-        let guided = Guided::new(&model, &options);
-        let (texts, calls): (Vec<_>, Vec<_>) =
-            (0..24).map(|seed| guided.sample(seed)).partition(|reply| reply.calls.is_empty());
-        assert!(!texts.is_empty() && !calls.is_empty(), "{syntax}");
-        let calls = calls.iter().flat_map(|reply| &reply.calls);
-        calls.for_each(|(_, arguments)| assert_fits_weather(arguments));
-    }
-}
-
-#[test]
 fn a_tool_beside_a_strict_one_may_have_any_schema() {
     let mail = json!({"type": "string", "pattern": "^(?!x).*"});
     let schema = json!({"properties": {"mail": mail, "size": {"type": "float"}}});
@@ -402,4 +393,59 @@ fn a_schema_may_refer_to_itself_where_it_can_stop() {
     let model = Model::new(TURNS);
     let guided = Guided::new(&model, &formatted(OutputFormat::JsonSchema(tree)));
     assert!(guided.allows("{\"c\": [{\"c\": []}]}") && !guided.allows("{\"c\": [{}]}"));
+}
+
+#[test]
+fn a_lenient_schema_is_enforced_as_far_as_it_can_be() {
+    let pet =
+        |kind| json!({"properties": {"kind": {"const": kind, "default": kind}}, "type": "object"});
+    let pets = json!({"oneOf": [{"$ref": "#/$defs/cat"}, pet("dog")],
+                      "discriminator": {"propertyName": "kind"}});
+    let record = json!({"type": "object", "propertyNames": {"type": "string"},
+                        "additionalProperties": {"type": "number"}});
+    let cases = [
+        (json!({"type": "string", "format": "path"}), "\"a/b\"", "1"),
+        (json!({"type": "string", "pattern": "^(?!x)\\bz", "maxLength": 2}), "\"xy\"", "\"xyz\""),
+        (json!({"type": "array", "items": {"type": "null"}, "uniqueItems": true}), "[null]", "[1]"),
+        (json!({"type": "integer", "nullable": true}), "null", "\"\""),
+        (pets.clone(), "{\"kind\": \"cat\"}", "{}"),
+        (pets, "{\"kind\": \"dog\"}", "{\"kind\": \"cow\"}"),
+        (record, "{\"a\": 1.5}", "{\"a\": true}"),
+    ];
+    let model = Model::new(TURNS);
+    for (value, good, bad) in cases {
+        let schema =
+            json!({"properties": {"v": value}, "required": ["v"], "$defs": {"cat": pet("cat")}});
+        let guided = Guided::new(&model, &formatted(OutputFormat::LenientJsonSchema(schema)));
+        let allows = |value| guided.allows(&format!("{{\"v\": {value}}}"));
+        assert!(allows(good) && !allows(bad), "{value}");
+    }
+}
+
+#[test]
+fn gbnf_allows_its_texts_and_names_its_faults() {
+    let nested = "# Lists.\r\nroot ::= list-of\r\nlist-of ::= \"[\" (\n  item (\",\" ws item)*\n)? \"]\"\n\
+        item ::= list-of | [0-9a-c\\]-]{1,2} | \"\\u00e9\\\"\" # A comment.\nws ::= | \" \"\n";
+    let cases = [
+        ("root ::= \"yes\" | \"no\"", vec!["yes", "no"], vec!["", "yesno"]),
+        ("root ::= [^\\n/]+ \"a\" .", vec!["baa\n"], vec!["a!", "/a!"]),
+        (nested, vec!["[]", "[1a, [],[é\",]-]]"], vec!["[123]", "[d]", "[[]", "[1,  2]"]),
+    ];
+    let model = Model::new(TURNS);
+    for (grammar, good, bad) in cases {
+        let guided = Guided::new(&model, &formatted(OutputFormat::Gbnf(grammar.into())));
+        good.iter().for_each(|text| assert!(guided.allows(text), "{text}"));
+        bad.iter().for_each(|text| assert!(!guided.allows(text), "{text}"));
+    }
+    let deep = format!("root ::= {}", "(".repeat(5_000));
+    for (grammar, reason) in [
+        ("root ::= a", "`a` is not defined"),
+        ("a ::= \"x\"", "`root` is not defined"),
+        ("root ::= \"x\"\nb ::= (\"y", "line 2"),
+        (&deep, "nested"),
+    ] {
+        let plan = model.plan(&formatted(OutputFormat::Gbnf(grammar.into())));
+        let error = guide(&model, &plan).err().unwrap().to_string();
+        assert!(error.contains(reason), "{error}");
+    }
 }

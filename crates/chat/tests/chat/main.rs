@@ -1,8 +1,10 @@
 //! The crate through its public API, on small tokenizers and templates written here.
 
 mod guides;
+mod holding;
 mod models;
 mod replies;
+mod slips;
 mod templates;
 mod tokenizers;
 mod tool_calls;

@@ -177,6 +177,8 @@ pub struct Reply {
     pub calls: Vec<(String, Value)>,
     /// The arguments of a call that has no end.
     pub unfinished: Option<String>,
+    /// How many calls broke after they began to stream.
+    pub broken: usize,
     pub end: Option<ReplyEnd>,
 }
 
@@ -186,9 +188,23 @@ impl Reply {
     }
 
     pub fn parse(plan: &ReplyPlan, stops: &[String], tokens: &[u32]) -> Self {
+        Self::read(plan, stops, tokens, ReplyParser::finish)
+    }
+
+    /// Of a reply that the token limit has ended.
+    pub fn cut_short(plan: &ReplyPlan, tokens: &[u32]) -> Self {
+        Self::read(plan, &[], tokens, ReplyParser::cut_short)
+    }
+
+    fn read(
+        plan: &ReplyPlan,
+        stops: &[String],
+        tokens: &[u32],
+        end: fn(&mut ReplyParser) -> Vec<ReplyEvent>,
+    ) -> Self {
         let mut parser = ReplyParser::new(plan, stops);
         let mut events: Vec<_> = tokens.iter().flat_map(|&token| parser.push(token)).collect();
-        events.extend(parser.finish());
+        events.extend(end(&mut parser));
         let (mut reply, mut called) = (Self::default(), String::new());
         for event in events {
             match event {
@@ -198,6 +214,10 @@ impl Reply {
                     (called, reply.unfinished) = (name, Some("".into()))
                 }
                 ReplyEvent::ToolCallArguments(text) => *reply.unfinished.as_mut().unwrap() += &text,
+                ReplyEvent::ToolCallBroken => {
+                    reply.unfinished.take().unwrap();
+                    reply.broken += 1;
+                }
                 ReplyEvent::ToolCallEnd => {
                     let arguments = serde_json::from_str(&reply.unfinished.take().unwrap());
                     reply.calls.push((called.clone(), arguments.unwrap()));

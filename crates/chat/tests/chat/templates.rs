@@ -240,3 +240,48 @@ fn bad_requests_name_their_field() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn an_effort_becomes_the_nearest_that_the_template_takes() {
+    let picky = "{% if enable_thinking is not false and reasoning_effort | default('xhigh') \
+        not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('No') }}{% endif %}";
+    let stubborn = "{% if enable_thinking is false %}{{ raise_exception('No') }}{% endif %}";
+    let shown = |rules: &str, effort: &str| {
+        let asked = options(|options| options.reasoning_effort = Some(effort.into()));
+        let template = format!("{rules}{{{{ enable_thinking }}}} {{{{ reasoning_effort }}}}");
+        text(&template, &[Message::user("")], &asked)
+    };
+    let efforts = ["none", "minimal", "medium", "high", "max"].map(|effort| shown(picky, effort));
+    assert_eq!(efforts, ["False none", "True low", "True medium", "True xhigh", "True xhigh"]);
+    assert_eq!(shown(&format!("{picky}{stubborn}"), "none"), "True low");
+}
+
+#[test]
+fn a_system_message_after_a_result_keeps_the_thinking_before_it() {
+    let template = "{% for m in messages %}\
+        {% if m.role == 'system' and not loop.first %}{{ raise_exception('No') }}{% endif %}\
+        {% if 'user' not in messages[loop.index:] | map(attribute='role') %}\
+        {{ m.reasoning_content }}{% endif %}{% endfor %}";
+    let mut call = calling(&["1"]);
+    call.reasoning = Some("Pondering".into());
+    let messages =
+        [Message::user("Q"), call, Message::tool_result("1", "R"), Message::system("Late")];
+    let text = text(&(calling_template(HERMES) + template), &messages, &with_tools());
+    assert!(text.contains("tool:R\n\nLate<|over|>") && text.ends_with("Pondering"), "{text}");
+}
+
+#[test]
+fn a_schema_that_trips_the_template_is_shown_more_plainly() {
+    let template = "{% for t in tools or [] %}{{ t.function.name }}\
+        {% for key, p in t.function.parameters.properties | items %} {{ key + ':' + p.type }} \
+        {{ p.description }}{% endfor %};{% endfor %}";
+    let mut options = with_tools();
+    let schema = json!({"properties": {"v": {"type": ["null", "string"], "description": "D."}}});
+    options.tools[0].parameters = schema;
+    let text =
+        text(&(template.to_owned() + &calling_template(HERMES)), &[Message::user("Q")], &options);
+    assert!(
+        text.starts_with(r#"weather v:string D. Schema: {"type": ["null", "string"]};now;"#),
+        "{text}"
+    );
+}

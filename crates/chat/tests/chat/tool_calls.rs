@@ -74,7 +74,7 @@ pub fn samples() -> Vec<(&'static str, String)> {
     samples.into()
 }
 
-fn expected_calls() -> Vec<(String, Value)> {
+pub fn expected_calls() -> Vec<(String, Value)> {
     vec![("weather".into(), serde_json::from_str(JSON).unwrap()), ("now".into(), json!({}))]
 }
 
@@ -102,7 +102,7 @@ fn a_reply_cut_at_any_byte_has_only_true_calls() {
         let plan = Model::new(&syntax_template(syntax)).plan(&with_tools());
         let tokens = bytes(&text);
         for cut in 0..tokens.len() {
-            let reply = Reply::parse(&plan, &[], &tokens[..cut]);
+            let reply = Reply::cut_short(&plan, &tokens[..cut]);
             assert!(expected_calls().starts_with(&reply.calls), "{syntax} at {cut}: {reply:?}");
         }
     }
@@ -186,7 +186,7 @@ fn long_arguments_stream_and_are_not_repeated_when_cut_short() {
             [ReplyEvent::ToolCallArguments("y".into())],
             "{syntax}"
         );
-        assert_eq!(parser.finish(), [], "{syntax}");
+        assert_eq!(parser.cut_short(), [], "{syntax}");
     }
 }
 
@@ -197,6 +197,7 @@ fn a_call_that_breaks_after_it_began_to_stream_follows_as_text() {
         "x".repeat(400)
     );
     let reply = hermes(&text);
-    assert!(reply.calls.is_empty() && reply.unfinished.is_some());
-    assert_eq!(reply.text, text);
+    assert_eq!(reply, Reply { broken: 1, ..Reply::of("", &text) });
+    let unclosed = text.replace("\" oops", "");
+    assert_eq!(hermes(&unclosed), Reply { broken: 1, ..Reply::of("", &unclosed) });
 }

@@ -53,7 +53,8 @@ impl Blocks {
             Event::Finished(FinishReason::Length, _) => {
                 return self.close(Ending::CutShort, writer);
             }
-            Event::Finished(..) => return self.move_on(writer),
+            Event::ToolCallBroken => return self.close(Ending::Malformed, writer),
+            Event::Finished(..) => return self.close(Ending::Whole, writer),
             _ => return,
         };
         if let Some(kind) = kind.filter(|kind| self.open.as_ref().is_none_or(|it| it.kind != *kind))
@@ -67,14 +68,9 @@ impl Blocks {
     }
 
     fn start(&mut self, kind: Kind, writer: &mut impl Writer) {
-        self.move_on(writer);
+        self.close(Ending::Whole, writer);
         writer.open(self.open.insert(Block { index: self.opened, kind, text: String::new() }));
         self.opened += 1;
-    }
-
-    fn move_on(&mut self, writer: &mut impl Writer) {
-        let in_call = matches!(self.open, Some(Block { kind: Kind::Call(_), .. }));
-        self.close(if in_call { Ending::Malformed } else { Ending::Whole }, writer);
     }
 
     fn close(&mut self, ending: Ending, writer: &mut impl Writer) {
@@ -110,6 +106,7 @@ mod tests {
             Event::Thinking("a".into()),
             Event::Thinking("b".into()),
             Event::ToolCallStart("f".into()),
+            Event::ToolCallBroken,
             Event::Text("c".into()),
             Event::ToolCallStart("f".into()),
             Event::ToolCallArguments("{}".into()),

@@ -29,7 +29,6 @@ pub struct ChatReply {
 struct Choice {
     introduced: bool,
     calls_begun: usize,
-    in_call: bool,
     unsent: Unsent,
 }
 
@@ -106,11 +105,7 @@ impl ChatReply {
 
 impl Reply for ChatReply {
     fn event(&mut self, index: usize, event: Event, stream: Option<&mut Frames>) {
-        let Choice { calls_begun, in_call, unsent, .. } = &mut self.choices[index];
-        // A call that gives way without ending did not parse, and comes again as text.
-        if matches!(event, Event::Text(_) | Event::ToolCallStart(_)) && std::mem::take(in_call) {
-            unsent.calls.pop();
-        }
+        let Choice { calls_begun, unsent, .. } = &mut self.choices[index];
         match event {
             Event::Thinking(text) => unsent.thinking += &text,
             Event::Text(text) => unsent.text += &text,
@@ -118,9 +113,8 @@ impl Reply for ChatReply {
                 let head = Some((new_id("call_"), name));
                 unsent.calls.push(Call { index: *calls_begun, head, arguments: String::new() });
                 *calls_begun += 1;
-                *in_call = true;
             }
-            Event::ToolCallEnd => return *in_call = false,
+            Event::ToolCallBroken => return drop(unsent.calls.pop()),
             Event::ToolCallArguments(arguments) => match unsent.calls.last_mut() {
                 Some(call) => call.arguments += &arguments,
                 None => unsent.calls.push(Call { index: *calls_begun - 1, head: None, arguments }),

@@ -9,29 +9,31 @@ use crate::types::{Types, resolve};
 const MAX_DEPTH: usize = 100;
 /// The compiler spends memory on every item or property that a bound counts, and again for each
 /// reference that it has to expand.
-const MAX_COUNT: f64 = 10_000.0;
+pub(super) const MAX_COUNT: f64 = 10_000.0;
 const MAX_TOTAL_COUNT: f64 = 2e6;
-const COUNTS: [&str; 4] = ["minItems", "maxItems", "minProperties", "maxProperties"];
+pub(super) const COUNTS: [&str; 4] = ["minItems", "maxItems", "minProperties", "maxProperties"];
 /// No reply is long enough for a schema whose shortest value has more characters.
 const MAX_SHORTEST: f64 = 1e6;
 /// The compiler counts in 64 bits with a sign, and rounds through a float on the way.
 const MAX_BOUND: f64 = 9.223e18;
 /// Keywords whose values are data, and keywords whose keys are names.
 const DATA: [&str; 4] = ["const", "enum", "default", "examples"];
-const NAMED_SCHEMAS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+pub(super) const NAMED_SCHEMAS: [&str; 4] =
+    ["properties", "patternProperties", "$defs", "definitions"];
 /// Keywords that put no demand on a value.
-const REMARKS: [&str; 6] = ["description", "title", "default", "examples", "$schema", "$comment"];
-pub(super) const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+pub(super) const REMARKS: [&str; 6] =
+    ["description", "title", "default", "examples", "$schema", "$comment"];
+pub(crate) const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
 /// What to do about keywords that no grammar can enforce, such as `uniqueItems`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Unenforceable {
+pub(crate) enum Unenforceable {
     Refuse,
     Ignore,
 }
 
 /// The Lark expression for JSON that follows `schema`.
-pub(super) fn expression(schema: &Value, unenforceable: Unenforceable) -> Result<String, String> {
+pub(crate) fn expression(schema: &Value, unenforceable: Unenforceable) -> Result<String, String> {
     let survey = Survey::of(schema)?;
     let mut schema = match schema {
         Value::Object(_) => schema.clone(),
@@ -52,19 +54,46 @@ pub(super) fn expression(schema: &Value, unenforceable: Unenforceable) -> Result
     Ok(format!("%json {schema}"))
 }
 
-pub(super) fn check(schema: &Value) -> Result<(), String> {
+pub(crate) fn check(schema: &Value) -> Result<(), String> {
     Survey::of(schema).map(drop)
 }
 
-pub(super) fn has_only(schema: &Value, keywords: &[&str]) -> bool {
+pub(crate) fn has_only(schema: &Value, keywords: &[&str]) -> bool {
     let known = [keywords, &REMARKS, &DEFINITIONS].concat();
     schema.as_object().is_some_and(|schema| schema.keys().all(|key| known.contains(&key.as_str())))
 }
 
 /// Whether `schema` says no more than which properties there are, and which of them are required.
-pub(super) fn only_lists_properties(schema: &Value) -> bool {
+pub(crate) fn only_lists_properties(schema: &Value) -> bool {
     has_only(schema, &["type", "properties", "required"])
         && required(schema).into_iter().all(|name| schema["properties"].get(name).is_some())
+}
+
+/// Whether a reference would point elsewhere once an argument's schema stands alone.
+pub(super) fn refers_past_definitions(schema: &Value) -> bool {
+    let is_definition = |target: &str| {
+        DEFINITIONS.iter().any(|section| target.starts_with(&format!("#/{section}/")))
+    };
+    match schema {
+        Value::Array(items) => items.iter().any(refers_past_definitions),
+        Value::Object(members) => {
+            schema["$ref"].as_str().is_some_and(|target| !is_definition(target))
+                || members.values().any(refers_past_definitions)
+        }
+        _ => false,
+    }
+}
+
+/// A part of `root`, with the definitions that it may refer to.
+pub(super) fn standing_alone(part: &Value, root: &Value) -> Value {
+    let mut alone = part.clone();
+    if part.to_string().contains("\"$ref\"") {
+        for (section, definitions) in DEFINITIONS.iter().filter_map(|it| Some((it, root.get(it)?)))
+        {
+            alone[section] = definitions.clone();
+        }
+    }
+    alone
 }
 
 /// Holds objects to the properties that they list. More would be valid, but a model that may

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::syntax::{CallSyntax, ThinkingMarkers};
+use crate::syntax::{Hermes, Syntax, ThinkingMarkers};
 use crate::{ChatOptions, Detokenizer, OutputFormat, Tokenizer, Tool, ToolChoice};
 
 /// Where in its turn the model stands when the reply begins.
@@ -31,11 +31,13 @@ pub(crate) struct Plan {
     pub start: Start,
     pub thinking: Option<ThinkingMarkers>,
     pub thinking_budget: Option<usize>,
-    pub syntax: CallSyntax,
+    pub syntax: Syntax,
     /// The tools that may be called; with none, everything is text.
     pub tools: Vec<Tool>,
     pub must_call: bool,
     pub single_call: bool,
+    /// Whether calls that the model chooses to make are held only if their tool is strict.
+    pub free_calls: bool,
     pub format: Option<OutputFormat>,
 }
 
@@ -47,14 +49,14 @@ impl ReplyPlan {
 
     /// Whether the prompt ends inside the model's thinking.
     pub fn starts_in_thinking(&self) -> bool {
-        matches!(self.0.start, Start::Thinking | Start::MidThinking)
+        self.0.starts_in_thinking()
     }
 }
 
 impl Plan {
     pub fn chat(
         tokenizer: &Tokenizer,
-        syntax: CallSyntax,
+        syntax: Syntax,
         thinking: Option<ThinkingMarkers>,
         start: Start,
         tools: &[Tool],
@@ -83,6 +85,7 @@ impl Plan {
             tools: callable.cloned().collect(),
             must_call,
             single_call: named.is_some() || options.single_tool_call,
+            free_calls: options.free_tool_calls,
             ..Self::text(tokenizer, detokenizer, options.format.clone())
         }
     }
@@ -99,31 +102,55 @@ impl Plan {
             start: Start::MidAnswer,
             thinking: None,
             thinking_budget: None,
-            syntax: CallSyntax::Hermes,
+            syntax: &Hermes,
             tools: Vec::new(),
             must_call: false,
             single_call: false,
+            free_calls: false,
             format,
         }
     }
 
-    /// Whether a grammar holds the answer.
-    pub fn is_constrained(&self) -> bool {
-        self.must_call || self.format.is_some() || self.tools.iter().any(|tool| tool.strict)
+    pub fn starts_in_thinking(&self) -> bool {
+        matches!(self.start, Start::Thinking | Start::MidThinking)
     }
 
-    /// Whether the answer may be any text, and calls may follow that.
-    pub fn has_free_text(&self) -> bool {
-        !self.must_call && self.format.is_none()
+    /// Whether one compiled grammar serves both plans.
+    pub fn has_grammar_of(&self, other: &Self) -> bool {
+        let frame = |plan: &Self| {
+            let whole = (plan.start, plan.thinking, plan.must_call, plan.single_call);
+            (format!("{:?}", plan.syntax), plan.is_enforced().then_some(whole))
+        };
+        // Schemas that differ only in the order of their properties are equal as JSON values.
+        let order = |plan: &Self| match &plan.format {
+            Some(OutputFormat::JsonSchema(it) | OutputFormat::LenientJsonSchema(it)) => {
+                it.to_string()
+            }
+            _ => String::new(),
+        };
+        let are_alike = |(ours, theirs): (&Tool, &Tool)| {
+            let text = |tool: &Tool| tool.parameters.to_string();
+            (&ours.name, ours.strict) == (&theirs.name, theirs.strict) && text(ours) == text(theirs)
+        };
+        (frame(self), &self.format, self.tools.len())
+            == (frame(other), &other.format, other.tools.len())
+            && order(self) == order(other)
+            && self.tools.iter().zip(&other.tools).all(are_alike)
     }
 
-    pub fn tool(&self, name: &str) -> Option<&Tool> {
-        self.tools.iter().find(|tool| tool.name == name)
+    /// Whether a grammar holds the whole answer.
+    pub fn is_enforced(&self) -> bool {
+        self.must_call || self.format.is_some()
+    }
+
+    /// Whether the answer is free, and a grammar holds each call that opens in it.
+    pub fn holds_open_calls(&self) -> bool {
+        !self.is_enforced() && self.tools.iter().any(|tool| tool.strict || !self.free_calls)
     }
 
     /// Whether the parser has to see this special token, which decoding would hide.
     pub fn reads_marker(&self, text: &str) -> bool {
-        let reads_calls = !self.tools.is_empty() || self.syntax == CallSyntax::Harmony;
+        let reads_calls = !self.tools.is_empty() || self.syntax.has_channels();
         (reads_calls && self.syntax.markers().contains(&text))
             || self.thinking.is_some_and(|tags| tags.open.starts_with(text) || tags.close == text)
     }

@@ -7,37 +7,52 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 
-use super::ReplyEvent;
+use crate::event::ReplyEvent;
 use crate::stops::partial_match_start;
 
 /// Why a parser gave up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fault {
+pub(crate) enum Fault {
     Malformed,
     CutShort,
 }
 
-pub(super) type Parsed<T = ()> = Result<T, Fault>;
+pub(crate) type Parsed<T = ()> = Result<T, Fault>;
 
 #[derive(Debug, Default)]
-pub(super) struct Tape {
+pub(crate) struct Tape {
     pub text: String,
     position: usize,
     /// No more text will come.
     pub closed: bool,
-    pub events: Vec<ReplyEvent>,
-    /// A call has started and not ended.
-    pub call_is_open: bool,
+    /// The token limit closed it, and not the model.
+    pub is_cut_short: bool,
+    events: Vec<ReplyEvent>,
+    /// The first of the events that count only if the text after them bears them out.
+    trial: Option<usize>,
     /// The events of a call that may yet turn out to be text.
-    pub held: Option<HeldCall>,
+    pub withheld: Option<WithheldCall>,
+    /// Where the call starts that a grammar may hold, while it is being read.
+    pub open_call: Option<usize>,
+    /// What tells a slip from the text of a value comes next, so a grammar must not bar it.
+    pub is_undecided: bool,
+    pub repair: Option<Repair>,
     /// The bytes of `text` that are thinking.
     pub thinking: Vec<Range<usize>>,
 }
 
 #[derive(Debug)]
-pub(super) struct HeldCall {
+pub(crate) struct WithheldCall {
     pub start: usize,
     pub events: Vec<ReplyEvent>,
+}
+
+/// A value has ended at `position` without its usual `ending`. A grammar is still inside that
+/// value, and catches up by reading the ending and then the text from there.
+#[derive(Debug)]
+pub(crate) struct Repair {
+    pub position: usize,
+    pub ending: String,
 }
 
 impl Tape {
@@ -45,13 +60,29 @@ impl Tape {
         &self.text[self.position..]
     }
 
-    pub fn release_held(&mut self) {
-        self.events.extend(self.held.take().into_iter().flat_map(|call| call.events));
+    pub fn release_withheld(&mut self) {
+        self.events.extend(self.withheld.take().into_iter().flat_map(|call| call.events));
+    }
+
+    /// The events that are certain.
+    pub fn take_events(&mut self) -> Vec<ReplyEvent> {
+        let certain = self.trial.as_mut().map_or(self.events.len(), std::mem::take);
+        self.events.drain(..certain).collect()
+    }
+
+    pub fn begin_trial(&mut self) {
+        self.trial = Some(self.events.len());
+    }
+
+    pub fn end_trial(&mut self, stands: bool) {
+        if let Some(first) = self.trial.take().filter(|_| !stands) {
+            self.events.truncate(first);
+        }
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Reader(Arc<Mutex<Tape>>);
+pub(crate) struct Reader(Arc<Mutex<Tape>>);
 
 impl Reader {
     /// A reader of a text that is complete.
@@ -78,7 +109,7 @@ impl Reader {
 
     pub fn emit(&self, event: ReplyEvent) {
         let tape = &mut *self.tape();
-        tape.held.as_mut().map_or(&mut tape.events, |call| &mut call.events).push(event);
+        tape.withheld.as_mut().map_or(&mut tape.events, |call| &mut call.events).push(event);
     }
 
     /// The fault of finding something unexpected here.
@@ -119,6 +150,43 @@ impl Reader {
         let found = self.looking_at(literal).await;
         if found {
             self.tape().position += literal.len();
+        }
+        found
+    }
+
+    /// Reads the first of `literals` that comes next.
+    pub async fn eat_any<'a>(&self, literals: &[&'a str]) -> Option<&'a str> {
+        for literal in literals {
+            if self.eat(literal).await {
+                return Some(literal);
+            }
+        }
+        None
+    }
+
+    /// Whether one of `literals` comes next after white space. Reads nothing.
+    pub async fn sees_any(&self, literals: &[&str]) -> bool {
+        let start = self.position();
+        self.skip_space().await;
+        let found = self.eat_any(literals).await.is_some();
+        self.rewind(start);
+        found
+    }
+
+    /// Whether the model has ended its reply, with only white space still to read.
+    pub async fn sees_end(&self) -> bool {
+        let start = self.position();
+        self.skip_space().await;
+        let is_end = self.peek().await.is_none() && !self.tape().is_cut_short;
+        self.rewind(start);
+        is_end
+    }
+
+    /// Reads `marker` as often as it comes next, since models repeat their tags.
+    pub async fn eat_repeated(&self, marker: &str) -> bool {
+        let mut found = false;
+        while self.eat_spaced(marker).await {
+            found = true;
         }
         found
     }

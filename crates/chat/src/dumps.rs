@@ -2,6 +2,7 @@
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
+use serde_json::Value as Json;
 
 use crate::tokenizer::GUARD;
 
@@ -14,7 +15,7 @@ struct Style {
 }
 
 /// The `tojson` filter of transformers.
-pub(super) fn tojson(value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+pub(crate) fn tojson(value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
         Some(width) => " ".repeat(width),
         None => indent.to_string(),
@@ -32,11 +33,30 @@ pub(super) fn tojson(value: &Value, ascii: Option<bool>, options: Kwargs) -> Res
 }
 
 /// `json.dumps(value, ensure_ascii=False)`.
-pub(super) fn dumps(value: &serde_json::Value) -> String {
+pub(crate) fn dumps(value: &Json) -> String {
     let (item_separator, key_separator) = (", ".to_owned(), ": ".to_owned());
     let style =
         Style { ascii: false, sort_keys: false, indent: None, item_separator, key_separator };
-    style.write(&super::jinja::to_value(value), 0).unwrap_or_else(|_| value.to_string())
+    style.write(&to_value(value), 0).unwrap_or_else(|_| value.to_string())
+}
+
+pub(crate) fn to_value(json: &Json) -> Value {
+    match json {
+        Json::Null => ().into(),
+        Json::Bool(truth) => (*truth).into(),
+        Json::Number(number) => {
+            (number.as_i128().map(Value::from)).unwrap_or_else(|| number.as_f64().into())
+        }
+        Json::String(text) => text.into(),
+        Json::Array(items) => to_list(items),
+        Json::Object(members) => {
+            Value::from_pairs(members.iter().map(|(key, value)| (key, to_value(value))))
+        }
+    }
+}
+
+pub(crate) fn to_list(items: &[Json]) -> Value {
+    items.iter().map(to_value).collect()
 }
 
 impl Style {
@@ -79,7 +99,7 @@ impl Style {
     }
 
     fn quote(&self, text: &str) -> String {
-        let quoted = serde_json::Value::from(text).to_string();
+        let quoted = Json::from(text).to_string();
         if !self.ascii {
             return quoted;
         }
@@ -98,7 +118,7 @@ impl Style {
 }
 
 /// Python's `str(value)`.
-pub(super) fn python_str(value: &Value) -> String {
+pub(crate) fn python_str(value: &Value) -> String {
     let is_float = value.kind() == ValueKind::Number && !value.is_integer();
     let number = is_float.then(|| f64::try_from(value.clone()).ok()).flatten();
     number.map_or_else(|| value.to_string(), float)

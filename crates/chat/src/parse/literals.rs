@@ -1,35 +1,36 @@
 //! Reads values written as JSON, as Python or in Gemma's notation, and writes them as JSON.
 
-use super::ReplyEvent;
 use super::reader::{Fault, Parsed, Reader};
-use crate::syntax::gemma;
+use crate::event::ReplyEvent;
 
+/// Gemma's quotation mark, inside which nothing is escaped.
+pub(crate) const RAW_QUOTE: &str = "<|\"|>";
 /// The depth to which JSON parsers commonly go.
 const MAX_DEPTH: usize = 100;
 
 /// Takes JSON text, or a string's characters, piece by piece.
-pub(super) type Sink<'a> = &'a mut (dyn FnMut(&str) + Send + Sync);
+pub(crate) type Sink<'a> = &'a mut (dyn FnMut(&str) + Send + Sync);
 
 /// Where a value stands, which decides what ends a string.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(crate) enum Place {
     Anywhere,
     /// LFM2 does not escape the quotes inside a keyword argument.
     KeywordArgument,
 }
 
-pub(super) fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
 /// A piece of a JSON string.
-pub(super) fn escaped(text: &str) -> String {
+pub(crate) fn escaped(text: &str) -> String {
     let quoted = quoted(text);
     quoted[1..quoted.len() - 1].to_owned()
 }
 
 /// The JSON for a text that is one value and nothing else.
-pub(super) async fn whole(text: &str) -> Option<String> {
+pub(crate) async fn whole(text: &str) -> Option<String> {
     let (reader, mut json) = (Reader::over(text), String::new());
     reader.value(Place::Anywhere, &mut |piece| json.push_str(piece)).await.ok()?;
     reader.skip_space().await;
@@ -78,7 +79,7 @@ impl Reader {
                 sink(", ");
             }
             if is_object {
-                sink(&format!("{}: ", quoted(&self.key(":").await?)));
+                sink(&format!("{}: ", quoted(&self.key().await?)));
             }
             Box::pin(self.nested_value(Place::Anywhere, depth + 1, sink)).await?;
         }
@@ -97,8 +98,8 @@ impl Reader {
         Ok(!self.eat_spaced(close).await)
     }
 
-    /// Reads a key, with or without quotes, and the `separator` after it.
-    pub async fn key(&self, separator: &str) -> Parsed<String> {
+    /// Reads a key, with or without quotes, and the `:` or `=` after it.
+    pub async fn key(&self) -> Parsed<String> {
         let key = if self.at_string().await {
             self.whole_string(Place::Anywhere).await?
         } else {
@@ -108,7 +109,9 @@ impl Reader {
             }
             key
         };
-        self.expect(separator).await?;
+        if !self.eat_spaced("=").await {
+            self.expect(":").await?;
+        }
         Ok(key)
     }
 
@@ -128,7 +131,7 @@ impl Reader {
     /// Skips white space and says whether a string comes next.
     pub async fn at_string(&self) -> bool {
         self.skip_space().await;
-        matches!(self.peek().await, Some('"' | '\'')) || self.looking_at(gemma::QUOTE).await
+        matches!(self.peek().await, Some('"' | '\'')) || self.looking_at(RAW_QUOTE).await
     }
 
     pub async fn whole_string(&self, place: Place) -> Parsed<String> {
@@ -141,11 +144,11 @@ impl Reader {
     }
 
     async fn string(&self, place: Place, sink: Sink<'_>) -> Parsed {
-        if self.eat(gemma::QUOTE).await {
-            while let Some(run) = self.run_before(&[gemma::QUOTE]).await {
+        if self.eat(RAW_QUOTE).await {
+            while let Some(run) = self.run_before(&[RAW_QUOTE]).await {
                 sink(&run);
             }
-            return self.expect(gemma::QUOTE).await;
+            return self.expect(RAW_QUOTE).await;
         }
         let quote = self.next().await?.to_string();
         loop {
