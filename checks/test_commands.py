@@ -187,6 +187,9 @@ def test_bad_input_is_named(tiny, tmp_path):
 def test_doctor_tests_the_kernels_and_writes_their_metal_source(tiny, tmp_path):
     report = kiln("doctor", tiny, "--device", "gpu", "--metal-source", tmp_path / "metal")
     assert "attention" in report
+    *_, speed, verdict = report.splitlines()
+    assert speed.startswith("speed: ") and "tokens/s" in speed
+    assert verdict == "verdict: the GPU passed every check"
     sources = [path.read_text() for path in (tmp_path / "metal").iterdir()]
     assert sources and all("#include <metal_stdlib>" in source for source in sources)
 

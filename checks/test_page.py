@@ -194,3 +194,9 @@ def test_a_narrow_dark_screen(visit, plain):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     page.get_by_role("button", name="Details").click()
     expect(page.get_by_label("Temperature")).to_be_in_viewport()
+
+
+def test_a_move_to_the_cpu_is_shown(visit, tmp_path, monkeypatch):
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "none.json"))
+    with serving(write_scripted(tmp_path, "Hello"), device="auto") as server:
+        expect(visit(server).locator("#fallbacks")).to_contain_text("using the CPU, because")

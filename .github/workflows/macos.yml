@@ -17,10 +17,21 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install stable --profile minimal && rustup default stable
       - name: Self-test the kernels on Metal
-        run: cargo run --locked --release -- doctor --device gpu --metal-source metal
-      - name: Run the tests
+        shell: bash
+        run: |
+          cargo run --locked --release -- doctor --device gpu --metal-source metal | tee report.txt
+      - name: Say if the GPU is paravirtual
         if: ${{ !cancelled() }}
-        run: cargo test --locked --release --no-fail-fast
+        run: |
+          if grep -q Paravirtual report.txt; then
+            echo "::notice::This runner's GPU is paravirtual. Its results say little about a real Mac's."
+          fi
+      - name: Compile every kernel variant with Apple's compiler
+        if: ${{ !cancelled() }}
+        run: cargo test --locked --release -p kiln-gpu --lib apples_compiler
+      - name: Run the other tests
+        if: ${{ !cancelled() }}
+        run: cargo test --locked --release --no-fail-fast -- --skip apples_compiler
         env:
           KILN_REQUIRE_GPU: "1"
       - name: Keep the Metal source of a failed run

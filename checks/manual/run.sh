@@ -28,6 +28,15 @@ gpu() {
     scripts/time_gpu.py
 }
 
+# A real model through the Metal source, which is compiled for this machine.
+metal() {
+    local root
+    root=$(mktemp -d)
+    cargo run --locked --release -- quantize HuggingFaceTB/SmolLM2-135M-Instruct "$root/4bit"
+    KILN_SMOLLM2="$root/4bit" cargo test --locked --release -p kiln-gpu --lib a_real_model -- --nocapture
+    rm -r "$root"
+}
+
 # Installs the committed tree as a user would, and asks it a question from elsewhere.
 installed() {
     local root
@@ -39,7 +48,7 @@ installed() {
 }
 
 stages=("$@")
-((${#stages[@]})) || stages=(parity soak gpu installed)
+((${#stages[@]})) || stages=(parity soak gpu metal installed)
 for stage in "${stages[@]}"; do
     echo "== $stage"
     "$stage"

@@ -59,6 +59,7 @@ enum Command {
 fn main() -> ExitCode {
     return_freed_memory();
     spare_vulkan_the_display();
+    let_metal_finish_long_work();
     let cli = Cli::parse();
     logging::start(cli.verbose);
     let outcome = match cli.command {
@@ -111,5 +112,14 @@ fn spare_vulkan_the_display() {
     if cfg!(target_os = "linux") && !set("XDG_RUNTIME_DIR") && !set("MESA_VK_DEVICE_SELECT") {
         // SAFETY: no other thread exists yet.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
+/// Apple's driver otherwise kills a command buffer that keeps the display waiting.
+fn let_metal_finish_long_work() {
+    const SWITCH: &str = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT";
+    if cfg!(target_os = "macos") && std::env::var_os(SWITCH).is_none() {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var(SWITCH, "1") };
     }
 }

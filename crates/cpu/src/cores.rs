@@ -21,14 +21,45 @@ pub fn prefer_performance_core() {
 #[cfg(target_os = "macos")]
 mod system {
     pub fn performance_cores() -> Option<usize> {
-        let (mut cores, mut size) = (0u32, size_of::<u32>());
-        // SAFETY: the name ends in a zero, and `size` is the size of `cores`.
-        let status = unsafe {
-            let (name, value) = (c"hw.perflevel0.physicalcpu".as_ptr(), (&raw mut cores).cast());
-            libc::sysctlbyname(name, value, &mut size, std::ptr::null_mut(), 0)
-        };
-        (status == 0).then_some(cores as usize)
+        super::count_levels(&sysctl)
     }
+
+    fn sysctl(name: &str) -> Option<Vec<u8>> {
+        let (name, mut value) = (std::ffi::CString::new(name).ok()?, vec![0u8; 64]);
+        let (out, mut size) = (value.as_mut_ptr().cast(), value.len());
+        // SAFETY: the name ends in a zero, and the kernel writes at most `size` bytes.
+        let status =
+            unsafe { libc::sysctlbyname(name.as_ptr(), out, &mut size, std::ptr::null_mut(), 0) };
+        value.truncate(size);
+        (status == 0).then_some(value)
+    }
+}
+
+/// Counts from macOS's `sysctl`. An M5 Pro has two levels of fast cores, and no efficiency cores.
+#[cfg(any(target_os = "macos", test))]
+fn count_levels(sysctl: &dyn Fn(&str) -> Option<Vec<u8>>) -> Option<usize> {
+    let number = |name: &str| Some(u32::from_ne_bytes(sysctl(name)?.try_into().ok()?) as usize);
+    let is_fast = |level: &usize| {
+        let name = sysctl(&format!("hw.perflevel{level}.name"));
+        *level == 0 || name.is_some_and(|name| !name.starts_with(b"Efficiency"))
+    };
+    let levels = (0..number("hw.nperflevels")?).filter(is_fast);
+    levels.map(|level| number(&format!("hw.perflevel{level}.physicalcpu"))).sum()
+}
+
+#[test]
+fn every_level_of_a_mac_counts_but_its_efficiency_cores() {
+    let mac = |levels: [(&str, u32); 2]| {
+        count_levels(&|name| {
+            let Some(rest) = name.strip_prefix("hw.perflevel") else {
+                return Some(2u32.to_ne_bytes().into());
+            };
+            let (kind, cores) = levels[usize::from(rest.starts_with('1'))];
+            Some(if rest.ends_with("name") { kind.into() } else { cores.to_ne_bytes().into() })
+        })
+    };
+    assert_eq!(mac([("Performance\0", 8), ("Efficiency\0", 4)]), Some(8));
+    assert_eq!(mac([("Super\0", 6), ("Performance\0", 12)]), Some(18));
 }
 
 #[cfg(not(target_os = "macos"))]

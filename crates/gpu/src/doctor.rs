@@ -12,12 +12,18 @@ use std::fmt;
 pub struct Report {
     sections: Vec<(&'static str, Vec<String>)>,
     failed: bool,
+    usable: bool,
 }
 
 impl Report {
     /// Whether any kernel failed, even if a plainer one took its place.
     pub fn failed(&self) -> bool {
         self.failed
+    }
+
+    /// Whether every op has a kernel that passed.
+    pub fn usable(&self) -> bool {
+        self.usable
     }
 }
 
@@ -57,7 +63,8 @@ impl GpuDevice {
             Err(error) => results.push(format!("FAILED  {error}")),
         }
         sections.push(("Self-test against the reference", results));
-        Ok(Report { sections, failed: choice.is_err() || !fallbacks.is_empty() })
+        let usable = choice.is_ok();
+        Ok(Report { sections, failed: !usable || !fallbacks.is_empty(), usable })
     }
 
     fn device_lines(&self) -> Vec<String> {
@@ -73,8 +80,12 @@ impl GpuDevice {
             }
         };
         let features: Vec<_> = self.context.device.features().iter_names().map(|f| f.0).collect();
+        let caveat = match info.name.contains("Paravirtual") {
+            true => "; a virtual machine's GPU, which says little about a real Mac's",
+            false => "",
+        };
         vec![
-            format!("adapter: {} ({:?}, {:?})", info.name, info.device_type, info.backend),
+            format!("adapter: {} ({:?}, {:?}){caveat}", info.name, info.device_type, info.backend),
             format!("driver: {} {}", info.driver, info.driver_info),
             format!("features: {}", features.join(", ")),
             format!(

@@ -45,6 +45,8 @@ pub struct ModelInfo {
     pub family: String,
     /// What it runs on, in words.
     pub device: String,
+    /// Why it runs slower than it might: on the CPU, or on a plainer kernel. A sentence for each.
+    pub fallbacks: Vec<String>,
     /// The most tokens in a prompt and its reply.
     pub context_length: usize,
     /// Token ids are below this.
@@ -88,7 +90,7 @@ impl Model {
             .and_then(|templates| ChatTemplate::new(&templates, &tokenizer));
         let built = vision::build_for(template.as_ref().ok(), &package, options)?;
         let drafting = load::drafting(&built, &tokenizer, options, progress)?;
-        let Runtime { engine, plan, device } =
+        let Runtime { engine, plan, device, fallbacks } =
             Runtime::start(&built, &drafting, options, workload, progress)?;
 
         let vocabulary = built.network.vocabulary();
@@ -102,6 +104,7 @@ impl Model {
             name: name.into(),
             family: built.family.into(),
             device,
+            fallbacks,
             context_length: plan.context_length,
             vocabulary,
             chats: built.speech.is_none(),

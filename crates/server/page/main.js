@@ -13,6 +13,7 @@ async function start() {
   document.title = `${id} · Kiln`;
   byId("model").textContent = id;
   byId("device").textContent = model.device;
+  byId("fallbacks").textContent = model.fallbacks.map((cause) => `Slower than it might be: ${cause}.`).join("\n");
   if (model.chats) {
     setUpSettings(model.sampling);
     setUpChat();

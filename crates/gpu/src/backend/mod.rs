@@ -3,6 +3,7 @@
 mod encode;
 mod picks;
 mod profile;
+mod residency;
 mod tally;
 mod transfer;
 
@@ -23,6 +24,7 @@ use kiln_program::{
 };
 use picks::{PickBuffers, Picks};
 use profile::Profiler;
+use residency::Residency;
 use std::collections::HashMap;
 use tally::Tally;
 use transfer::Units;
@@ -38,6 +40,7 @@ pub struct Gpu {
     bound: Vec<Vec<Bound>>,
     pick: Option<Bound>,
     tally: Tally,
+    residency: Residency,
     steps: UploadRing,
     inputs: UploadRing,
     kept: Readback,
@@ -89,6 +92,7 @@ impl Gpu {
             pick: plan.pick.as_ref().map(bind),
             schedule: Schedule::new(job, plan.programs, plan.pick, capacity),
             tally,
+            residency: Residency::new(context, buffers.values().cloned().collect()),
             steps: UploadRing::new(context, STEPS_IN_FLIGHT, buffers[&Resource::Tables].size())?,
             inputs: UploadRing::new(context, 1, input_bytes)?,
             kept: Readback::new(context, kept_bytes + TALLY_BYTES)?,
@@ -206,6 +210,7 @@ impl Backend for Gpu {
         self.context.check()?;
         self.schedule.select(id, step, self.picks.latest)?;
         self.picks.followed = true;
+        self.residency.note_use();
 
         let encoder = self.upload(id, step)?;
         let (mut next, submission) = self.submit(id, 0, encoder)?;

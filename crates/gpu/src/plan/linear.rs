@@ -272,6 +272,7 @@ impl Planner<'_> {
             row_groups: part.matrix_rows().div_ceil(tuned.rows),
             steps: (part.layout.runs * RUN).div_ceil(tuned.depth),
             allowed: product.matrices == 1 && product.routing.is_none(),
+            least: if self.job.pretended_rows.is_some() { 2 } else { 1 },
         };
         let threads = tuned.token_teams * tuned.row_teams * registry.lanes;
         let order = product.routing.map(|_| self.order_start(product, tuned));
@@ -351,6 +352,8 @@ struct Splits {
     row_groups: usize,
     steps: usize,
     allowed: bool,
+    /// A probe must be able to split, on however small a device.
+    least: usize,
 }
 
 impl Splits {
@@ -359,8 +362,8 @@ impl Splits {
         const LEAST_STEPS: usize = 2;
         let unsplit = rows.div_ceil(self.tuned.tokens) * self.row_groups;
         let split = self.allowed && forced.is_none_or(|forced| forced.split);
-        let wanted = if split { self.tuned.busy_workgroups / unsplit } else { 1 };
-        let span = self.steps.div_ceil(wanted.max(1)).max(LEAST_STEPS);
+        let wanted = if split { (self.tuned.busy_workgroups / unsplit).max(self.least) } else { 1 };
+        let span = self.steps.div_ceil(wanted).max(LEAST_STEPS);
         (self.steps.div_ceil(span), span)
     }
 

@@ -141,7 +141,7 @@ fn a_fault_in_any_branch_is_caught() {
     let edit = |(number, &(_, file, text)): (usize, &(&str, &str, &str))| {
         let [before, right, wrong, after] =
             Vec::from_iter(text.split(['«', '¦', '»'])).try_into().expect(text);
-        let switch = format!("select({right}, {wrong}, args.planted == {number}u)");
+        let switch = format!("select(({right}), ({wrong}), args.planted == {number}u)");
         [format!("{file}.wgsl"), [before, right, after].concat(), [before, &switch, after].concat()]
     };
     let edits: Vec<_> = (1..).zip(FAULTS).map(edit).collect();

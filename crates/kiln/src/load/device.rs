@@ -15,6 +15,8 @@ pub(crate) struct Processor {
     pub prefill_rows: usize,
     /// Whether `auto` chose it, and may still move to the CPU.
     pub provisional: bool,
+    /// Why `auto` moved to the CPU.
+    pub fallback: Option<String>,
 }
 
 impl Processor {
@@ -28,18 +30,33 @@ impl Processor {
                     (Box::new(gpu), if dedicated { 4 * PREFILL_ROWS } else { PREFILL_ROWS })
                 }
                 Err(kiln_program::Error::Unsupported(cause)) if options.device == Choice::Auto => {
-                    tracing::debug!("using the CPU: {cause}");
-                    return Ok(Self::cpu(options));
+                    return Ok(Self::cpu_because(&cause, options));
                 }
                 Err(error) => return Err(Error::load(error)),
             },
         };
-        Ok(Self { device, prefill_rows, provisional: options.device == Choice::Auto })
+        Ok(Self {
+            device,
+            prefill_rows,
+            provisional: options.device == Choice::Auto,
+            fallback: None,
+        })
     }
 
     pub fn cpu(options: &LoadOptions) -> Self {
         let device = Box::new(CpuDevice::new(options.threads));
-        Self { device, prefill_rows: PREFILL_ROWS, provisional: false }
+        Self { device, prefill_rows: PREFILL_ROWS, provisional: false, fallback: None }
+    }
+
+    pub fn cpu_because(cause: &str, options: &LoadOptions) -> Self {
+        let notice = format!("using the CPU, because {cause}");
+        // Every Mac has a GPU, and many other machines have none.
+        if cfg!(target_os = "macos") || !cause.starts_with("no hardware GPU") {
+            tracing::warn!("{notice}");
+        } else {
+            tracing::info!("{notice}");
+        }
+        Self { fallback: Some(notice), ..Self::cpu(options) }
     }
 }
 

@@ -37,6 +37,7 @@ pub(crate) struct Runtime {
     pub engine: Engine,
     pub plan: MemoryPlan,
     pub device: String,
+    pub fallbacks: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,8 +73,8 @@ impl Runtime {
         let provisional = processor.provisional;
         match start(processor) {
             Err(Failure::Device(kiln_program::Error::Unsupported(cause))) if provisional => {
-                tracing::warn!("using the CPU, because the GPU cannot run this model: {cause}");
-                start(Processor::cpu(options))
+                let cause = format!("the GPU cannot run this model: {cause}");
+                start(Processor::cpu_because(&cause, options))
             }
             outcome => outcome,
         }
@@ -152,6 +153,7 @@ impl Runtime {
         let (backend, capacity) = (load(network, &capacities[0])?, capacities[0].clone());
         let engine =
             Engine::start(backend, network, limits, capacity, demand.engine, drafter, None)?;
-        Ok(Self { engine, plan, device: device.description() })
+        let fallbacks = processor.fallback.iter().cloned().chain(device.fallbacks()).collect();
+        Ok(Self { engine, plan, device: device.description(), fallbacks })
     }
 }

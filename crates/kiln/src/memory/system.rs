@@ -103,29 +103,36 @@ mod linux {
 #[cfg(target_os = "macos")]
 mod macos {
     use super::System;
-    use std::ffi::CStr;
-    use std::ptr;
 
     pub(in crate::memory) fn measure() -> Option<System> {
-        // The share that is neither wired nor compressed, as `memory_pressure` prints it.
-        let free_percent = sysctl(c"kern.memorystatus_level").unwrap_or(75);
-        // SAFETY: all zeros are a valid `rusage`, and `getrusage` writes only to it.
-        let usage = unsafe {
-            let mut usage: libc::rusage = std::mem::zeroed();
-            libc::getrusage(libc::RUSAGE_SELF, &mut usage);
-            usage
-        };
-        let available = sysctl(c"hw.memsize")? / 100 * free_percent;
-        Some(System { available, cgroup_room: None, resident: usage.ru_maxrss as u64 })
+        Some(System { available: available()?, cgroup_room: None, resident: footprint()? })
     }
 
-    /// An integer of 32 or 64 bits; Apple's processors are little-endian.
-    fn sysctl(name: &CStr) -> Option<u64> {
-        let (mut number, mut size) = (0u64, size_of::<u64>());
-        let out = ptr::from_mut(&mut number).cast();
-        // SAFETY: the name ends in a NUL, and the kernel writes at most `size` bytes to `out`.
-        let status =
-            unsafe { libc::sysctlbyname(name.as_ptr(), out, &mut size, ptr::null_mut(), 0) };
-        (status == 0).then_some(number)
+    /// What Activity Monitor counts as free or as cached files.
+    fn available() -> Option<u64> {
+        let mut words = libc::HOST_VM_INFO64_COUNT;
+        // SAFETY: all zeros are valid statistics, and the kernel writes at most `words` of them.
+        // It counts in its own pages, whose size is set before `main`.
+        let (status, pages, page_bytes) = unsafe {
+            let mut pages: libc::vm_statistics64 = std::mem::zeroed();
+            let (host, out) = (mach2::mach_init::mach_host_self(), (&raw mut pages).cast());
+            let status = libc::host_statistics64(host, libc::HOST_VM_INFO64, out, &mut words);
+            (status, pages, libc::vm_page_size as u64)
+        };
+        // Speculative pages count both as free and as file-backed.
+        let free = pages.free_count.saturating_sub(pages.speculative_count);
+        let counts = [free, pages.external_page_count, pages.purgeable_count].map(u64::from);
+        (status == libc::KERN_SUCCESS).then(|| counts.iter().sum::<u64>() * page_bytes)
+    }
+
+    /// It includes Metal's buffers, and falls again when they are freed.
+    fn footprint() -> Option<u64> {
+        // SAFETY: all zeros are a valid record, and the kernel writes one of the version asked for.
+        let (status, usage) = unsafe {
+            let mut usage: libc::rusage_info_v0 = std::mem::zeroed();
+            let out = (&raw mut usage).cast();
+            (libc::proc_pid_rusage(libc::getpid(), libc::RUSAGE_INFO_V0, out), usage)
+        };
+        (status == 0).then_some(usage.ri_phys_footprint)
     }
 }

@@ -1,8 +1,9 @@
 //! A report of the machine and its kernels, fit for a bug report.
 
+use super::{Bench, Workloads};
 use crate::load::{self, Processor, Workload};
 use crate::memory::{Budget, format_bytes};
-use crate::{Device, Error, LoadOptions, Progress, Result};
+use crate::{Device, Error, LoadOptions, Progress, Result, Sampling};
 use kiln_program::{Limits, Network};
 use std::env::consts::{ARCH, OS};
 use std::path::Path;
@@ -30,22 +31,61 @@ pub fn diagnose(
         let weights = format_bytes(network.matrices().iter().map(|matrix| matrix.bytes()).sum());
         lines.push(format!("model: {name}, with {weights} of weights"));
     }
-    let mut failed = false;
+    let (mut failed, mut verdict) = (false, "the CPU was chosen, so no GPU was tested");
     if matches!(options.device, Device::Auto | Device::Gpu) {
         match load::open_gpu(options) {
             Ok(gpu) => {
                 let subject = subject.as_ref().map(|(network, limits)| (network, limits));
                 let report = gpu.doctor(subject).map_err(Error::load)?;
                 failed = report.failed();
-                lines.push(report.to_string());
+                verdict = match (failed, report.usable()) {
+                    (false, _) => "the GPU passed every check",
+                    (true, true) => "the GPU is right only on plainer kernels, so it is slower",
+                    (true, false) => "the GPU gives wrong results, so `auto` uses the CPU",
+                };
+                lines.push(report.to_string().trim_end().into());
             }
             Err(kiln_program::Error::Unsupported(cause)) if options.device == Device::Auto => {
-                lines.push(format!("gpu: {cause}; models run on the CPU"));
+                lines.push(format!("gpu: {cause}"));
+                verdict = "there is no usable GPU, so models run on the CPU";
             }
             Err(error) => return Err(Error::load(error)),
         }
     }
+    let speed = speed(options).unwrap_or_else(|error| format!("not measured: {error}"));
+    lines.extend([format!("speed: {speed}"), format!("verdict: {verdict}")]);
     Ok(Diagnosis { report: lines.join("\n"), failed })
+}
+
+/// Always on the same small shape, so that reports can be compared.
+fn speed(options: &LoadOptions) -> Result<String> {
+    const SHAPE: &str = include_str!("../../../../shapes/dense-0.6b.json");
+    let shape = tempfile::NamedTempFile::new().map_err(Error::load)?;
+    std::fs::write(&shape, SHAPE).map_err(Error::load)?;
+    // A software adapter would take minutes, and the reference backend longer.
+    let device = if options.device == Device::Cpu { Device::Cpu } else { Device::Auto };
+    let options = LoadOptions { device, max_context: None, ..options.clone() };
+    let (prefill, decode) = (256, 32);
+    let mut greedy = Sampling::default();
+    greedy.temperature = 0.0;
+    let work = Workloads {
+        prefill,
+        decode,
+        depth: 0,
+        streams: 1,
+        wrong_drafts: None,
+        sampling: greedy,
+        repetitions: 1,
+        profile: false,
+    };
+    let mut bench = Bench::load(&shape.path().to_string_lossy(), &options, work, &|_| {})?;
+    let [reads, writes] =
+        [bench.prefill()?, bench.decode()?].map(|run| run.map_or(0.0, |run| run.tokens_per_second));
+    Ok(format!(
+        "{reads:.0} tokens/s in a prefill of {prefill}, and {writes:.0} in decoding, for dense-0.6b \
+         with random weights on {}",
+        bench.device()
+    ))
 }
 
 /// Writes those kernels as a Mac would compile them, and returns how many files that took.

@@ -2,8 +2,9 @@
 
 use crate::{error_of, folder_of, load};
 use kiln_checkpoint::Package;
+use kiln_cpu::CpuDevice;
 use kiln_models::Options;
-use kiln_models::fixtures::{Fixture, Recipe};
+use kiln_models::fixtures::{Fixture, Recipe, run};
 use kiln_program::op::Op;
 use kiln_program::{Network, Pool};
 use serde_json::json;
@@ -29,6 +30,32 @@ fn every_fixture_matches_its_reference() {
     let names = Fixture::names();
     assert!(names.len() > 20);
     assert_eq!(names.into_iter().filter_map(check).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn every_fixture_matches_its_reference_on_the_cpu() {
+    let device = CpuDevice::new(Some(2));
+    let check = |name: String| {
+        let fixture = Fixture::named(&name);
+        let network = load(&fixture).unwrap().network;
+        let found = run::score(&device, &network, &fixture.tokens);
+        let mut gaps =
+            Vec::from_iter(found.iter().zip(&fixture.logprobs).map(|(a, b)| (a - b).abs()));
+        gaps.sort_by(f32::total_cmp);
+        let quantized = network.matrices().iter().any(|matrix| matrix.format().bits() <= 8);
+        let routes = network.programs[0].nodes.iter().any(|node| matches!(node.op, Op::Route(_)));
+        // In nats. The cache is f16. Beside quantized weights the activations are 8 bits, which
+        // can tip a near tie between experts, and so move a few tokens by any amount.
+        let (gap, tolerance) = match (quantized, routes) {
+            (false, _) => (gaps[gaps.len() - 1], 0.005),
+            (true, false) => (gaps[gaps.len() - 1], 0.1),
+            (true, true) => (gaps[gaps.len() / 2], 0.05),
+        };
+        let close = gap < tolerance && gaps.iter().all(|gap| gap.is_finite());
+        (!close).then(|| format!("{name} is off by {gap} nats\n"))
+    };
+    let failures: String = Fixture::names().into_iter().filter_map(check).collect();
+    assert!(failures.is_empty(), "{failures}");
 }
 
 #[test]

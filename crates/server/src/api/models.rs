@@ -44,6 +44,7 @@ fn describe(app: &App) -> Value {
         "kiln": {
             "family": info.family,
             "device": info.device,
+            "fallbacks": info.fallbacks,
             "chats": info.chats,
             "takes_images": info.takes_images,
             "transcribes": info.transcribes,

@@ -52,11 +52,11 @@ fn op_cases_that_launch_every_kernel_conform() {
 }
 
 #[test]
-fn a_hybrid_mixture_of_experts_passes_its_self_test_and_matches_mlx() {
+fn a_hybrid_mixture_of_experts_passes_its_self_test_and_matches_transformers() {
     /// In nats, for f16 in the matmuls and the cache.
     const TOLERANCE: f32 = 0.02;
     let Some(device) = Emulator::new() else { return };
-    let fixture = Fixture::named("qwen3_5_moe_mlx");
+    let fixture = Fixture::named("qwen3_5_moe");
     let network = networks::fixture(&fixture);
     let gap = worst_gap(&score(&device, &network, &fixture.tokens), &fixture.logprobs);
     assert!(gap < TOLERANCE, "off by {gap} nats");
