@@ -19,6 +19,7 @@ mod syntax;
 mod template;
 mod tokenizer;
 mod types;
+mod watch;
 
 pub use conversation::{Message, Part, Role, Tool, ToolCall};
 pub use error::{Error, Result};
@@ -29,3 +30,4 @@ pub use plan::ReplyPlan;
 pub use reply::ReplyParser;
 pub use template::{ChatTemplate, Prompt};
 pub use tokenizer::{Detokenizer, Tokenizer};
+pub use watch::{Holding, watched};

@@ -7,6 +7,7 @@ use serde_json::{Map, Value as Json};
 
 use crate::Tokenizer;
 use crate::dumps::{self, to_list, to_value};
+use crate::watch::WatchedText;
 
 const NAME: &str = "chat template";
 /// Instructions for one rendering. Some templates take quadratic time in the number of messages.
@@ -60,7 +61,10 @@ impl Jinja {
             ("add_generation_prompt", inputs.generation_prompt.into()),
         ];
         let variables = inputs.variables.iter().map(|(name, value)| (&**name, to_value(value)));
-        self.0.get_template(NAME)?.render(Value::from_pairs(variables.chain(fixed)))
+        let (context, mut text) =
+            (Value::from_pairs(variables.chain(fixed)), WatchedText::default());
+        self.0.get_template(NAME)?.render_captured_to(context, &mut text)?;
+        Ok(text.into_string())
     }
 }
 

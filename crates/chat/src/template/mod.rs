@@ -44,10 +44,20 @@ impl ChatTemplate {
 
     /// Renders and tokenizes a conversation.
     pub fn prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
+        self.prompt_with(messages, options, true)
+    }
+
+    /// The same, with [`Prompt::snapshots`] only if they are wanted: they take further renderings.
+    pub fn prompt_with(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+        wants_snapshots: bool,
+    ) -> Result<Prompt> {
         checks::tools(options)?;
         checks::continuation(messages, options)?;
         let tools = if options.tool_choice == ToolChoice::None { &[][..] } else { &options.tools };
         let variant = self.tool_use.as_ref().filter(|_| !tools.is_empty());
-        variant.unwrap_or(&self.default).prompt(messages, tools, options)
+        variant.unwrap_or(&self.default).prompt(messages, tools, options, wants_snapshots)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+mod stable;
+
 use serde_json::Value;
 
 use super::abilities::Abilities;
@@ -85,6 +87,7 @@ impl Variant {
         messages: &[Message],
         tools: &[Tool],
         options: &ChatOptions,
+        wants_snapshots: bool,
     ) -> Result<Prompt> {
         checks::messages(messages, &self.abilities)?;
         let mut messages: Vec<Message> = messages.iter().map(|each| self.escape(each)).collect();
@@ -110,8 +113,9 @@ impl Variant {
         };
 
         let encoded = self.tokenizer.encode_guarded(&rendering.text)?;
-        let tokens_within = |bytes| encoded.ends.partition_point(|&end| end <= bytes);
-        let mut snapshots = self.stable_lengths(&rendering).map(tokens_within).to_vec();
+        let tokens_within = |bytes| encoded.ends.partition_point(|&end| end as usize <= bytes);
+        let lengths = wants_snapshots.then(|| self.snapshot_lengths(&rendering));
+        let mut snapshots = Vec::from_iter(lengths.into_iter().flatten().map(tokens_within));
         snapshots.retain(|&count| count > 0);
         snapshots.sort_unstable();
         snapshots.dedup();
@@ -235,29 +239,5 @@ impl Variant {
             }
             _ => Start::MidAnswer,
         })
-    }
-
-    /// How many bytes of the prompt are kept by another conversation with these instructions and
-    /// tools, by the next step of this turn, and by the next turn, for which a template may
-    /// rewrite this one.
-    fn stable_lengths(&self, rendering: &Rendering) -> [usize; 3] {
-        let Rendering { messages, inputs, text } = rendering;
-        let shared = |kept: usize, added: &[Message]| {
-            let messages = [&inputs.messages[..kept], &self.values(added)].concat();
-            let (tools, variables) = (inputs.tools.clone(), inputs.variables.clone());
-            let other = Inputs { messages, tools, variables, generation_prompt: false };
-            let other = self.jinja.render(&other).unwrap_or_default();
-            text.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count()
-        };
-        // A character that no real message starts with.
-        let unlike = "\u{fdd2}";
-        let next_turn = [Message::assistant(unlike), Message::user(unlike)];
-        let instructions = messages.iter().take_while(|each| each.role == Role::System).count();
-        let this_turn = shared(messages.len(), &[]);
-        [
-            shared(instructions, &next_turn[1..]),
-            this_turn,
-            shared(messages.len(), &next_turn).min(this_turn),
-        ]
     }
 }

@@ -3,6 +3,7 @@
 mod detokenizer;
 mod encoder;
 mod load;
+mod recent;
 mod spelling;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ pub use detokenizer::Detokenizer;
 use encoder::{Encoded, Encoder};
 use kiln_checkpoint::TokenizerSource;
 use load::Loaded;
+use recent::Recent;
 use spelling::Spelling;
 
 use crate::{Error, Result};
@@ -33,6 +35,7 @@ struct Shared {
     spelling: Spelling,
     entries: Vec<Entry>,
     markers: Vec<Marker>,
+    recent: Recent,
 }
 
 #[derive(Clone, Default)]
@@ -78,7 +81,12 @@ impl Tokenizer {
             entries[id as usize] = Entry { bytes: text.as_bytes().into(), special: token.special };
         }
         markers.sort_by_key(|marker| (std::cmp::Reverse(marker.text.len()), marker.id));
-        Ok(Self(Arc::new(Shared { loaded, spelling, entries, markers })))
+        Ok(Self(Arc::new(Shared { loaded, spelling, entries, markers, recent: Recent::default() })))
+    }
+
+    /// Keeps the tokens of recent texts, at least so many, in 16 bytes for each.
+    pub fn remember(&self, tokens: usize) {
+        self.0.recent.set_capacity(tokens);
     }
 
     /// The tokens of `text`, with the first and last tokens that the model wants around it.

@@ -2,6 +2,7 @@
 
 mod guides;
 mod holding;
+mod long_inputs;
 mod models;
 mod replies;
 mod slips;
