@@ -112,8 +112,8 @@ impl Follower {
             return Vec::new();
         };
         let Ok(tokens) = matcher.tok_env() else { return Vec::new() };
-        let own = self.plan.0.syntax.markers();
-        let others = vocabulary.tags().filter(|tag| !own.contains(&tag.text.as_str()));
+        let barred = self.plan.0.syntax.barred_in_values();
+        let others = vocabulary.tags().filter(|tag| !barred.contains(&tag.text.as_str()));
         let allowed = others.filter(|tag| {
             let letters = tokens.tok_trie().greedy_tokenize(tag.text.as_bytes());
             matcher.validate_tokens(&letters).is_ok_and(|valid| valid == letters.len())

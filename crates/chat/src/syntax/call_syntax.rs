@@ -46,6 +46,11 @@ pub(crate) trait CallSyntax: Debug + Sync {
         self.markers()[0]
     }
 
+    /// The markers that inside a value would only be a slip, which a grammar prevents.
+    fn barred_in_values(&self) -> &'static [&'static str] {
+        self.markers()
+    }
+
     /// How a call of the tool `name` starts when the model has dropped the opening marker.
     fn unmarked_start(&self, name: &str) -> String;
 

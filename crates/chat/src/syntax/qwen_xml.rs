@@ -29,6 +29,10 @@ impl CallSyntax for QwenXml {
         &[CALL, CALL_END, FUNCTION_END, TAGS.value_end]
     }
 
+    fn barred_in_values(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     fn unmarked_start(&self, _: &str) -> String {
         FUNCTION.into()
     }

@@ -92,11 +92,12 @@ fn a_value_keeps_the_tags_that_are_its_text() {
         assert_reply(&template, &text, &Reply { calls: writing(body), ..Reply::default() });
         assert!(Guided::new(&Model::new(&template), &with_files()).allows(&text), "{text}");
     }
-    let unclosed = XML.replace("hi\n</parameter>", &long);
+    let long = long.trim_end();
+    let unclosed = XML.replace("hi\n</parameter>", long);
     assert_reply(
         &syntax_template("xml"),
         &unclosed,
-        &Reply { calls: writing(&long), ..Reply::default() },
+        &Reply { calls: writing(long), ..Reply::default() },
     );
 }
 
