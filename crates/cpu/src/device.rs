@@ -4,16 +4,19 @@ use crate::backend::CpuBackend;
 use crate::kernels::Kernels;
 use crate::plan::Plan;
 use crate::simd::{Simd, portable::Portable};
+use crate::threads::Pool;
 use kiln_program::{
     Backend, Capacity, Costs, Device, DeviceMemory, Limits, LoadProgress, Network, Peak, Result,
 };
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 #[derive(Clone)]
 pub struct CpuDevice {
     instructions: &'static str,
     kernels: Arc<dyn Kernels>,
     threads: usize,
+    /// Started by the first load, and shared by all.
+    pool: OnceLock<Arc<Pool>>,
 }
 
 impl CpuDevice {
@@ -45,7 +48,12 @@ impl CpuDevice {
             named("NEON with i8mm", Neon::<I8MM>::detect()),
         ];
         let threads = threads.unwrap_or_else(crate::cores::default_threads).max(1);
-        let device = |(instructions, kernels)| Self { instructions, kernels, threads };
+        let device = |(instructions, kernels)| Self {
+            instructions,
+            kernels,
+            threads,
+            pool: OnceLock::new(),
+        };
         sets.into_iter().flatten().map(device).collect()
     }
 
@@ -75,7 +83,8 @@ impl Device for CpuDevice {
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>> {
-        let processor = (self.kernels.clone(), self.threads);
+        let pool = self.pool.get().cloned().map_or_else(|| Pool::new(self.threads), Ok)?;
+        let processor = (self.kernels.clone(), self.pool.get_or_init(|| pool).clone());
         Ok(Box::new(CpuBackend::load(processor, network, limits, capacity, progress)?))
     }
 

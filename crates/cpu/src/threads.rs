@@ -31,11 +31,21 @@ type Job<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 /// Takes a row's index, the row, and the thread's scratch.
 type RowJob<'a> = &'a (dyn Fn(usize, &mut [f32], &mut [f32]) + Sync);
 
-pub struct Threads {
+/// Takes an item's index and the thread's.
+type PoolJob<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// Workers that any number of networks share. They run one job at a time.
+pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// The calling thread is one of the pool's, and this is its scratch.
-    scratch: Region<f32>,
+    running: Mutex<()>,
+}
+
+/// One network's use of a pool, with the scratch that its kernels need.
+pub struct Threads {
+    pool: Arc<Pool>,
+    /// For each thread. The calling thread is one of the pool's, and the first.
+    scratch: Vec<Region<f32>>,
 }
 
 /// Keeps what different threads write out of each other's cache lines.
@@ -47,7 +57,7 @@ struct Apart<T>(T);
 struct Shared {
     /// For each thread, its run: the next item in the high half, and the end in the low one.
     runs: Vec<Apart<AtomicU64>>,
-    /// Points to a [`Job`], which is alive while any of its items is unfinished.
+    /// Points to a [`PoolJob`], which is alive while any of its items is unfinished.
     job: AtomicPtr<()>,
     jobs_posted: Apart<AtomicUsize>,
     unfinished: Apart<AtomicUsize>,
@@ -58,35 +68,31 @@ struct Shared {
     panicked: AtomicBool,
 }
 
-impl Threads {
-    /// Each of the `count` threads gets that many floats of scratch.
-    pub fn new(count: usize, scratch: usize) -> Result<Self> {
+impl Pool {
+    pub fn new(count: usize) -> Result<Arc<Self>> {
         let runs = (0..count).map(|_| Apart::default()).collect();
         let shared = Arc::new(Shared { runs, resting: true.into(), ..Shared::default() });
-        let mut threads = Self { shared, workers: Vec::new(), scratch: Region::new(scratch)? };
+        let mut pool = Self { shared, workers: Vec::new(), running: Mutex::default() };
         for index in 1..count {
-            let (shared, mut scratch) = (threads.shared.clone(), Region::new(scratch)?);
+            let shared = pool.shared.clone();
             let worker = std::thread::Builder::new()
                 .name(format!("kiln-cpu-{index}"))
                 .stack_size(STACK_BYTES)
-                .spawn(move || shared.serve(index, &mut scratch))
+                .spawn(move || shared.serve(index))
                 .map_err(|cause| Error::Device(format!("cannot start {count} threads: {cause}")))?;
-            threads.workers.push(worker);
+            pool.workers.push(worker);
         }
-        Ok(threads)
+        Ok(Arc::new(pool))
     }
 
     pub fn count(&self) -> usize {
         self.shared.runs.len()
     }
 
-    /// Calls `job` once for each item, with a thread's scratch, and returns when all are done.
-    pub fn run(&mut self, items: usize, job: Job) {
-        let (shared, count) = (&*self.shared, self.count());
-        if items <= 1 || count == 1 {
-            return (0..items).for_each(|item| job(item, &mut self.scratch));
-        }
+    fn run(&self, items: usize, job: PoolJob) {
         assert!(items <= i32::MAX as usize, "too many items for half a word");
+        let _running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        let (shared, count) = (&*self.shared, self.count());
         shared.resting.store(false, Relaxed);
         shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.0.store(items, Relaxed);
@@ -95,9 +101,39 @@ impl Threads {
             run.0.store(border(index) << 32 | border(index + 1), Release);
         }
         shared.post();
-        shared.work(0, &mut self.scratch);
+        shared.work(0);
         shared.finished.wait(&shared.resting, || shared.unfinished.0.load(SeqCst) == 0);
         assert!(!shared.panicked.swap(false, Relaxed), "a CPU kernel panicked");
+    }
+}
+
+impl Threads {
+    /// On a pool of their own. Each of the `count` threads gets that many floats of scratch.
+    pub fn new(count: usize, scratch: usize) -> Result<Self> {
+        let scratch = (0..count).map(|_| Region::new(scratch)).collect::<Result<_>>()?;
+        Ok(Self { pool: Pool::new(count)?, scratch })
+    }
+
+    /// Runs later jobs on another pool of the same size.
+    pub fn move_to(&mut self, pool: Arc<Pool>) {
+        assert_eq!(pool.count(), self.count());
+        self.pool = pool;
+    }
+
+    pub fn count(&self) -> usize {
+        self.pool.count()
+    }
+
+    /// Calls `job` once for each item, with a thread's scratch, and returns when all are done.
+    pub fn run(&mut self, items: usize, job: Job) {
+        if items <= 1 || self.count() == 1 {
+            return (0..items).for_each(|item| job(item, &mut self.scratch[0]));
+        }
+        let scratch = Divided::new(&mut self.scratch);
+        self.pool.run(items, &|item, thread| {
+            // SAFETY: a thread runs one item at a time, and no other has its index.
+            job(item, &mut unsafe { scratch.part(thread, 1) }[0]);
+        });
     }
 
     /// Calls `job` once for each row of `output`.
@@ -114,11 +150,11 @@ impl Threads {
 
     /// Puts the workers to sleep until the next job.
     pub fn rest(&self) {
-        self.shared.resting.store(true, Relaxed);
+        self.pool.shared.resting.store(true, Relaxed);
     }
 }
 
-impl Drop for Threads {
+impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
         self.shared.post();
@@ -135,19 +171,19 @@ impl Shared {
         self.posted.raise();
     }
 
-    fn serve(&self, index: usize, scratch: &mut [f32]) {
+    fn serve(&self, index: usize) {
         crate::cores::prefer_performance_core();
         loop {
             let seen = self.jobs_posted.0.load(SeqCst);
             if self.stopping.load(SeqCst) {
                 return;
             }
-            self.work(index, scratch);
+            self.work(index);
             self.posted.wait(&self.resting, || self.jobs_posted.0.load(SeqCst) != seen);
         }
     }
 
-    fn work(&self, index: usize, scratch: &mut [f32]) {
+    fn work(&self, index: usize) {
         let open = |run: u64| (run >> 32 < run & 0xffff_ffff).then_some((run >> 32) as usize);
         let mut done = 0;
         for run in self.runs[index..].iter().chain(&self.runs[..index]) {
@@ -156,8 +192,8 @@ impl Shared {
             {
                 // SAFETY: the item is unfinished until it is counted below, so `run` has not
                 // returned, and the job that it stored before it opened the runs is alive.
-                let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
-                if catch_unwind(AssertUnwindSafe(|| job(item, scratch))).is_err() {
+                let job = unsafe { *self.job.load(Relaxed).cast::<PoolJob>() };
+                if catch_unwind(AssertUnwindSafe(|| job(item, index))).is_err() {
                     self.panicked.store(true, Relaxed);
                 }
                 done += 1;
@@ -227,6 +263,24 @@ mod tests {
                 threads.rest();
             }
         }
+    }
+
+    #[test]
+    fn networks_that_share_a_pool_keep_their_own_scratch() {
+        let pool = Pool::new(3).unwrap();
+        std::thread::scope(|scope| {
+            for floats in [1, 2] {
+                let mut threads = Threads::new(3, floats).unwrap();
+                threads.move_to(pool.clone());
+                scope.spawn(move || {
+                    for _ in 0..200 {
+                        threads.run(10, &|_, scratch| scratch[floats - 1] += 1.0);
+                    }
+                    let counts = threads.scratch.iter().map(|scratch| scratch[floats - 1]);
+                    assert_eq!(counts.sum::<f32>(), 2000.0);
+                });
+            }
+        });
     }
 
     #[test]

@@ -19,6 +19,7 @@ mod runner;
 mod sampling;
 mod scheduler;
 mod speculation;
+mod usage;
 
 pub use backlog::Backlog;
 pub use disk::{DiskCache, DiskLimits, DiskModel, DiskStats, DiskUsage};
@@ -34,3 +35,4 @@ pub use request::{
 };
 pub use sampling::{InvalidSampling, Race, Sampling};
 pub use speculation::{Draft, Drafter, ModelDrafter, NgramDrafter};
+pub use usage::{ScoredToken, Usage};

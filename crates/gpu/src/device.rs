@@ -157,6 +157,10 @@ impl Device for GpuDevice {
         Ok(Box::new(Gpu::load(&self.context, job, plan, &pipelines, capacity, progress)?))
     }
 
+    fn synchronize(&self) -> Result<()> {
+        self.context.wait(None)
+    }
+
     fn fallbacks(&self) -> Vec<String> {
         lock(&self.fallbacks).iter().map(|(optional, fault)| notice(*optional, fault)).collect()
     }

@@ -47,10 +47,6 @@ impl Error {
     pub(crate) fn invalid(field: &'static str, reason: impl ToString) -> Self {
         Self::InvalidRequest { field, reason: reason.to_string() }
     }
-
-    pub(crate) fn load(cause: impl ToString) -> Self {
-        Self::Load(cause.to_string())
-    }
 }
 
 // These name internal types, so they are no part of the public API.
@@ -82,9 +78,28 @@ impl From<Failure> for Error {
 }
 
 #[doc(hidden)]
-impl From<kiln_media::audio::Error> for Error {
-    fn from(error: kiln_media::audio::Error) -> Self {
-        Self::invalid("file", error)
+impl From<kiln_speech::Error> for Error {
+    fn from(error: kiln_speech::Error) -> Self {
+        use kiln_speech::{Error as Speech, Setting};
+        match error {
+            Speech::Load(cause) => Self::Load(cause),
+            Speech::Invalid { setting, reason } => {
+                let field = match setting {
+                    Setting::Language => "language",
+                    Setting::Translate => "model",
+                    Setting::Timestamps => "timestamp_granularities",
+                    Setting::Temperature => "temperature",
+                    Setting::MaxTokens => "max_tokens",
+                };
+                Self::InvalidRequest { field, reason }
+            }
+            Speech::Audio(error) => Self::invalid("file", error),
+            Speech::Prompt(error) => error.into(),
+            Speech::Busy => Self::Busy,
+            Speech::Refused(refusal) => refusal.into(),
+            Speech::Engine(failure) => failure.into(),
+            Speech::Internal(cause) => Self::Failed(cause),
+        }
     }
 }
 

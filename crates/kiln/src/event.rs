@@ -1,5 +1,7 @@
 //! What a generation reports as it runs.
 
+use kiln_engine::{ScoredToken, Usage};
+
 /// One event of one choice.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -50,31 +52,4 @@ pub enum FinishReason {
     StopString(String),
     /// The reply reached its token limit or the end of the context.
     Length,
-}
-
-/// The tokens of one choice.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Usage {
-    /// All of the prompt.
-    pub prompt_tokens: usize,
-    /// The part of the prompt that came from the prefix cache.
-    pub cached_tokens: usize,
-    /// All of the reply, with its thinking and its end token.
-    pub output_tokens: usize,
-    /// The part of the reply that was thinking.
-    pub thinking_tokens: usize,
-}
-
-/// A token that occurred, and the likeliest ones in its place.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct ScoredToken {
-    /// The token's id.
-    pub id: u32,
-    /// The model's own log-probability, before any sampling setting. A prompt's first token has
-    /// none.
-    pub logprob: Option<f32>,
-    /// Ids and log-probabilities, likeliest first.
-    pub top: Vec<(u32, f32)>,
 }

@@ -77,12 +77,14 @@ impl Iterator for Generation {
 impl Choice {
     fn new(request: &Request, parser: ReplyParser) -> Self {
         let prompt = &request.prompt.tokens;
+        let mut usage = Usage::default();
+        usage.prompt_tokens = prompt.len();
         let to_score = prompt.iter().filter(|_| request.prompt_logprobs.is_some());
         Self {
             ticket: None,
             parser,
-            usage: Usage { prompt_tokens: prompt.len(), ..Usage::default() },
-            scored_prompt: to_score.map(|&token| scored(token, None)).collect(),
+            usage,
+            scored_prompt: to_score.map(|&token| ScoredToken::new(token, None)).collect(),
             scored: 1,
         }
     }
@@ -102,7 +104,8 @@ impl Choice {
             engine::Event::Token(Generated { token, logprobs }) => {
                 self.usage.output_tokens += 1;
                 events.extend(
-                    logprobs.map(|logprobs| Event::Logprobs(scored(token, Some(logprobs)))),
+                    logprobs
+                        .map(|logprobs| Event::Logprobs(ScoredToken::new(token, Some(logprobs)))),
                 );
                 events.extend(self.parser.push(token.0).into_iter().map(Event::from));
                 if self.parser.ended().is_some() {
@@ -124,7 +127,7 @@ impl Choice {
 
     fn score_prompt(&mut self, rows: Vec<Logprobs>) -> Option<Event> {
         for (token, logprobs) in self.scored_prompt.iter_mut().skip(self.scored).zip(rows) {
-            *token = scored(TokenId(token.id), Some(logprobs));
+            *token = ScoredToken::new(TokenId(token.id), Some(logprobs));
             self.scored += 1;
         }
         let whole = self.scored == self.scored_prompt.len();
@@ -144,12 +147,6 @@ impl Choice {
         };
         events.push(Event::Finished(reason, self.usage));
     }
-}
-
-fn scored(token: TokenId, logprobs: Option<Logprobs>) -> ScoredToken {
-    let top = logprobs.iter().flat_map(|logprobs| &logprobs.top);
-    let top = top.map(|&(token, logprob)| (token.0, logprob)).collect();
-    ScoredToken { id: token.0, logprob: logprobs.map(|logprobs| logprobs.logprob), top }
 }
 
 impl From<ReplyEvent> for Event {

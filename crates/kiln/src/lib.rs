@@ -15,40 +15,49 @@
 //! ```
 //!
 //! A [`Model`] is cheap to clone and to share between threads, and their requests run in one batch.
+//! Several models share a device and a memory ceiling through a [`Host`].
 //!
 //! Options, events and errors may gain fields and variants, so start from a default and match with
 //! a wildcard. JSON schemas and template variables are [`serde_json::Value`]s, of version 1.
 //!
-//! What this page documents is stable. The `kiln-*` crates behind it, and the `internal-tools`
-//! feature, are internal and change without notice.
+//! What this page documents is stable. The `kiln-*` crates behind it are internal, and change
+//! without notice.
 
 #![deny(missing_docs)]
 
 mod error;
 mod event;
 mod generation;
+mod host;
 mod load;
-mod memory;
+mod memory_plan;
 mod model;
 mod options;
 mod requests;
 mod speech;
-#[cfg(feature = "internal-tools")]
-#[doc(hidden)]
-pub mod tools;
 mod vision;
 
 pub use error::{Error, Result};
-pub use event::{Event, FinishReason, ScoredToken, Update, Usage};
+pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;
+pub use host::{Host, LoadPlan};
 pub use kiln_chat::{
     ChatOptions, Message, OutputFormat, Part, PromptEnd, Role, Tool, ToolCall, ToolChoice,
 };
-pub use kiln_engine::{InvalidSampling, Occupancy, Sampling, Stats};
-pub use load::Progress;
-pub use memory::MemoryPlan;
-pub use model::{Model, ModelInfo};
-pub use options::{Device, GenerateOptions, KvCache, LoadOptions, Prompt, Speculation};
-pub use speech::{
-    Language, Segment, SpeechEvent, Timestamps, TranscribeOptions, Transcript, Transcription, Word,
+pub use kiln_engine::{InvalidSampling, Occupancy, Sampling, ScoredToken, Stats, Usage};
+pub use kiln_speech::{
+    Language, Segment, SpeechEvent, Timestamps, TranscribeOptions, Transcript, Word,
 };
+pub use load::{LoadError, Progress};
+pub use memory_plan::MemoryPlan;
+pub use model::{Model, ModelInfo};
+pub use options::{
+    Device, GenerateOptions, HostOptions, KvCache, LoadOptions, Prompt, Speculation,
+};
+pub use speech::Transcription;
+
+/// The steps of a load, for the tools that take only some of them. No part of the public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::load::{Blueprint, Workload, build, describe_ceiling, fetch};
+}

@@ -1,13 +1,17 @@
 //! A loaded model: its engine and its text side.
 
-use crate::load::{self, Runtime, Workload};
-use crate::speech::{self, Transcriber};
+use crate::load;
 use crate::vision::{self, Vision};
-use crate::{Error, GenerateOptions, LoadOptions, MemoryPlan, Progress, Result, Sampling, Stats};
+use crate::{
+    GenerateOptions, Host, LoadError, LoadOptions, LoadPlan, MemoryPlan, Progress, Result,
+    Sampling, Speculation, Stats,
+};
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
-use kiln_checkpoint::{Generation as Defaults, Package};
+use kiln_checkpoint::Generation as Defaults;
 use kiln_engine::Engine;
+use kiln_models::Model as Built;
 use kiln_models::vision::NoTower;
+use kiln_speech::Transcriber;
 use std::fmt;
 use std::sync::Arc;
 
@@ -25,6 +29,7 @@ pub(crate) struct Loaded {
     info: ModelInfo,
     plan: MemoryPlan,
     sampling: Sampling,
+    pub host: Host,
     pub engine: Engine,
     pub tokenizer: Tokenizer,
     /// A missing or broken template fails only chats.
@@ -61,7 +66,8 @@ pub struct ModelInfo {
 
 impl Model {
     /// Loads a folder, or a hub name (`owner/name`, optionally with `@revision`), which is
-    /// downloaded if Hugging Face's cache lacks it.
+    /// downloaded if Hugging Face's cache lacks it. This is short for [`Host::load`] on
+    /// [`Host::for_one_model`].
     pub fn load(name: &str, options: &LoadOptions) -> Result<Self> {
         Self::load_with_progress(name, options, &|_| {})
     }
@@ -72,27 +78,35 @@ impl Model {
         options: &LoadOptions,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Self> {
-        Self::load_for(name, options, Workload::serving(options), progress)
+        Ok(Host::for_one_model(options)?.load_with_progress(name, options, progress)?)
     }
 
-    pub(crate) fn load_for(
-        name: &str,
-        options: &LoadOptions,
-        workload: Workload,
+    pub(crate) fn start(
+        host: &Host,
+        LoadPlan { name, package, draft, mut blueprint, plan }: LoadPlan,
         progress: &(dyn Fn(Progress) + Sync),
-    ) -> Result<Self> {
-        options.check()?;
-        let folder = load::fetch(name, progress)?;
-        let package = Package::open(&folder).map_err(Error::load)?;
-        let tokenizer =
-            Tokenizer::new(&speech::tokenizer_source(&package, progress)?).map_err(Error::load)?;
+    ) -> Result<Self, LoadError> {
+        let runtime = host.runtime();
+        // A tokenizer takes memory too, so it is read only once there is room.
+        let mut reserved = blueprint.reserve(runtime, plan)?;
+        let tokenizer = load::tokenizer(&package, progress)?;
         let template = (package.templates().map_err(Into::into))
             .and_then(|templates| ChatTemplate::new(&templates, &tokenizer));
-        let built = vision::build_for(template.as_ref().ok(), &package, options)?;
-        let drafting = load::drafting(&built, &tokenizer, options, progress)?;
-        let Runtime { engine, plan, device, fallbacks } =
-            Runtime::start(&built, &drafting, options, workload, progress)?;
+        if let (Speculation::Model(name), Some(draft)) = (&blueprint.options.speculation, &draft) {
+            load::check_draft(name, draft, &tokenizer)?;
+        }
+        let tower = blueprint.built.vision.as_ref();
+        if tower.is_ok_and(|tower| !vision::places_images(template.as_ref().ok(), tower)) {
+            let text_only = LoadOptions { text_only: true, ..blueprint.options.clone() };
+            let built = load::build(&package, &text_only)?;
+            blueprint.built = Built { vision: Err(NoTower::Placeholder), ..built };
+            drop(reserved);
+            reserved = blueprint.reserve(runtime, blueprint.plan(runtime, runtime.loaded())?)?;
+        }
+        let sampling = default_sampling(package.generation())?;
+        let (engine, started) = blueprint.start(runtime, reserved, progress)?;
 
+        let (built, plan) = (&blueprint.built, MemoryPlan::from(&started));
         let vocabulary = built.network.vocabulary();
         let mut end_tokens: Vec<_> = package.generation().end_tokens.iter().map(|t| t.0).collect();
         end_tokens.extend(tokenizer.end_token());
@@ -101,24 +115,26 @@ impl Model {
         end_tokens.sort_unstable();
         end_tokens.dedup();
         let info = ModelInfo {
-            name: name.into(),
+            name,
             family: built.family.into(),
-            device,
-            fallbacks,
+            device: started.processor.device.description(),
+            fallbacks: started.processor.fallbacks(),
             context_length: plan.context_length,
             vocabulary,
             chats: built.speech.is_none(),
             takes_images: built.vision.is_ok(),
             transcribes: built.speech.is_some(),
         };
-        let sampling = default_sampling(package.generation())?;
         let guides = Guides::new(&tokenizer, vocabulary, &end_tokens);
-        let vision = Vision::new(&built, plan.ceiling);
-        let transcriber = Transcriber::new(&built, &package, &tokenizer, &plan)?;
+        let vision = Vision::new(built, plan.breakdown.ceiling.bytes - plan.breakdown.beside_bytes);
+        let transcriber =
+            Transcriber::new(built, &package, &tokenizer, plan.context_length, plan.sequences)
+                .map_err(LoadError::unreadable)?;
         let loaded = Loaded {
             info,
             plan,
             sampling,
+            host: host.clone(),
             engine,
             tokenizer,
             template,
@@ -133,6 +149,11 @@ impl Model {
     /// What was loaded, and what it can do.
     pub fn info(&self) -> &ModelInfo {
         &self.0.info
+    }
+
+    /// The host that it runs on.
+    pub fn host(&self) -> &Host {
+        &self.0.host
     }
 
     /// The memory that it may take, and what that buys.
@@ -193,7 +214,7 @@ impl Model {
     }
 }
 
-fn default_sampling(defaults: &Defaults) -> Result<Sampling> {
+fn default_sampling(defaults: &Defaults) -> Result<Sampling, LoadError> {
     let mut sampling = Sampling::default();
     for (field, default) in [
         (&mut sampling.temperature, defaults.temperature),
@@ -208,6 +229,6 @@ fn default_sampling(defaults: &Defaults) -> Result<Sampling> {
     sampling.top_k = defaults.top_k.unwrap_or(sampling.top_k);
     sampling
         .validate()
-        .map_err(|invalid| Error::Load(format!("generation_config.json: {invalid}")))?;
+        .map_err(|invalid| LoadError::Unreadable(format!("generation_config.json: {invalid}")))?;
     Ok(sampling)
 }

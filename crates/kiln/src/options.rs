@@ -1,8 +1,10 @@
 //! How to load a model, and how to generate with it.
 
-use crate::{Error, Result, Sampling};
+use crate::{Error, LoadError, Result, Sampling};
 use kiln_program::KvFormat;
+use kiln_runtime::{DeviceKind, DeviceOptions};
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 /// How to load a model. Start from the default and set fields.
@@ -60,19 +62,59 @@ impl Default for LoadOptions {
 
 impl LoadOptions {
     /// The upper limits are far above real use, and keep products of sizes from overflowing.
-    pub(crate) fn check(&self) -> Result<()> {
-        for (name, count, least, most) in [
-            ("threads", self.threads, 1, 1024),
-            ("max_context", self.max_context, 2, 1 << 30),
-            ("max_sequences", Some(self.max_sequences), 1, 1 << 16),
-            ("prefill_tokens", self.prefill_tokens, 1, 1 << 16),
-        ] {
-            if let Some(count) = count.filter(|count| !(least..=most).contains(count)) {
-                let range = format!("from {least} to {most}");
-                return Err(Error::Load(format!("{name} must be {range}, not {count}")));
-            }
-        }
-        Ok(())
+    pub(crate) fn check(&self) -> Result<(), LoadError> {
+        within("max_context", self.max_context, 2..=1 << 30)?;
+        within("max_sequences", Some(self.max_sequences), 1..=1 << 16)?;
+        within("prefill_tokens", self.prefill_tokens, 1..=1 << 16)
+    }
+}
+
+fn within(name: &str, count: Option<usize>, range: RangeInclusive<usize>) -> Result<(), LoadError> {
+    let Some(count) = count.filter(|count| !range.contains(count)) else { return Ok(()) };
+    let (least, most) = range.into_inner();
+    Err(LoadError::InvalidOption(format!("{name} must be from {least} to {most}, not {count}")))
+}
+
+/// How to open a [`Host`](crate::Host). Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct HostOptions {
+    /// Where its models run.
+    pub device: Device,
+    /// The CPU backend's threads. By default, the performance cores that the process may use.
+    pub threads: Option<usize>,
+    /// A ceiling in bytes on the whole process, its device memory included.
+    pub max_memory: Option<u64>,
+    /// Bytes under that ceiling that no model gets, for the caller's requests.
+    pub reserved_memory: u64,
+    /// Optional GPU kernels to do without, by the names that `kiln doctor` prints.
+    pub disabled_kernels: Vec<String>,
+}
+
+impl HostOptions {
+    pub(crate) fn check(&self) -> Result<(), LoadError> {
+        within("threads", self.threads, 1..=1024)
+    }
+}
+
+impl From<&LoadOptions> for HostOptions {
+    fn from(options: &LoadOptions) -> Self {
+        let &LoadOptions { device, threads, max_memory, reserved_memory, .. } = options;
+        let disabled_kernels = options.disabled_kernels.clone();
+        Self { device, threads, max_memory, reserved_memory, disabled_kernels }
+    }
+}
+
+#[doc(hidden)]
+impl From<&HostOptions> for DeviceOptions {
+    fn from(options: &HostOptions) -> Self {
+        let kind = match options.device {
+            Device::Auto => DeviceKind::Auto,
+            Device::Gpu => DeviceKind::Gpu,
+            Device::Cpu => DeviceKind::Cpu,
+            Device::Reference => DeviceKind::Reference,
+        };
+        Self { kind, threads: options.threads, disabled_kernels: options.disabled_kernels.clone() }
     }
 }
 

@@ -76,6 +76,11 @@ pub trait Device: Send + Sync {
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>>;
 
+    /// Blocks until the work of all its backends is done, and the memory of dropped ones is free.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// A sentence for each kernel that failed on this device, and what runs in its place.
     fn fallbacks(&self) -> Vec<String> {
         Vec::new()

@@ -83,6 +83,17 @@ impl Ledger {
         reservation.try_grow(bytes).map(|()| reservation)
     }
 
+    /// As [`Ledger::try_reserve`], for a caller whose own ceiling is below the capacity.
+    pub fn try_reserve_under(&self, ceiling: u64, bytes: u64) -> Result<Reservation, Shortage> {
+        let mut balance = self.balance();
+        let free = ceiling.min(balance.capacity).saturating_sub(balance.reserved);
+        if bytes > free {
+            return Err(Shortage::InUse { needed: bytes, free });
+        }
+        balance.reserved += bytes;
+        Ok(Reservation { ledger: self.clone(), bytes })
+    }
+
     /// Waits in line for the bytes, on any executor. It fails only with
     /// [`Shortage::OverCapacity`], and then at once. Dropping the future leaves the line.
     ///

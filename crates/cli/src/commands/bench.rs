@@ -3,7 +3,7 @@
 use crate::load::{LoadArgs, count};
 use crate::progress::Reporter;
 use kiln::Sampling;
-use kiln::tools::{self, Bench, Measurement, OpProfile, Peak, Workloads};
+use kiln_tools::{self as tools, Bench, Measurement, OpProfile, Peak, Workloads};
 use serde_json::{Value, json};
 use std::io::{self, Write};
 
@@ -77,7 +77,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         let work = format!("{streams} x 30 s of audio, {decode} tokens each");
         parts = vec![("transcribe", work, transcribed)];
     }
-    let peak = if profile { bench.peak()? } else { None };
+    let peak = if profile { bench.peak() } else { None };
     let weights = if tools::is_shape(&args.model) { "random" } else { "real" };
 
     let out = &mut io::stdout();

@@ -2,7 +2,7 @@
 
 use crate::load::LoadArgs;
 use crate::progress::Reporter;
-use kiln::tools;
+use kiln_tools as tools;
 use std::io::{self, Write};
 use std::path::PathBuf;
 

@@ -1,7 +1,7 @@
 //! `kiln pull` and `kiln list`.
 
 use crate::progress::{Reporter, Unit};
-use kiln::tools::{format_bytes, hub};
+use kiln_tools::{format_bytes, hub};
 use std::io::{self, Write};
 
 #[derive(clap::Args)]

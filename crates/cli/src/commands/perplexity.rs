@@ -4,7 +4,7 @@ use crate::input;
 use crate::load::{LoadArgs, count};
 use crate::progress::{Reporter, Unit};
 use anyhow::Context;
-use kiln::tools::{self, Perplexity};
+use kiln_tools::{self as tools, Perplexity};
 use std::io::{self, Write};
 use std::path::PathBuf;
 

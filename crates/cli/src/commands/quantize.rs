@@ -1,7 +1,7 @@
 //! `kiln quantize`.
 
 use crate::progress::{Reporter, Unit};
-use kiln::tools::{self, Quantization, QuantizationMode};
+use kiln_tools::{self as tools, Quantization, QuantizationMode};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 use std::io::{self, Write};

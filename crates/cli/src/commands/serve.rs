@@ -51,7 +51,7 @@ pub struct Args {
 pub fn main(args: Args) -> anyhow::Result<()> {
     allow_many_connections();
     let mut options = args.load.options();
-    let ceiling = kiln::tools::host_ceiling(&options);
+    let ceiling = kiln_tools::host_ceiling(&options);
     let serving = Options {
         host: args.host,
         port: args.port,

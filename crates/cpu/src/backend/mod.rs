@@ -13,7 +13,7 @@ use crate::ops::store::{self, PageRows};
 use crate::ops::{Pass, Slots, convolution, delta, experts};
 use crate::plan::{Plan, delta_head};
 use crate::profile::Profile;
-use crate::threads::Threads;
+use crate::threads::{Pool, Threads};
 use crate::weights::Weights;
 use kiln_program::op::Op;
 use kiln_program::pick::{self, HostPicks, Pick, Picked};
@@ -59,16 +59,17 @@ struct Workshop {
 
 impl CpuBackend {
     pub fn load(
-        (kernels, threads): (Arc<dyn Kernels>, usize),
+        (kernels, pool): (Arc<dyn Kernels>, Arc<Pool>),
         network: &Network,
         limits: &Limits,
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Self> {
         let plan = Plan::new(network, limits);
-        let mut workshop = Workshop::new(&plan, network, capacity, threads)?;
+        let mut workshop = Workshop::new(&plan, network, capacity, pool.count())?;
         let weights = Weights::load(network, &mut workshop.threads, progress)?;
-        workshop.threads.rest();
+        // Reading had threads of its own, as it would hold up the networks that are running.
+        workshop.threads.move_to(pool);
         let programs = network.programs.iter();
         let angles = programs.clone().map(|p| Angles::new(p, p.max_rows(Space::Step, limits)));
         Ok(Self {

@@ -1,19 +1,21 @@
-//! From a name to a running engine: fetch, build, choose a device, plan the memory, load.
+//! From a name to a running engine: fetch, build, plan the memory, load.
 
-mod device;
-mod runtime;
+#[doc(hidden)]
+mod blueprint;
+mod error;
 
-pub(crate) use device::Processor;
-#[cfg(feature = "internal-tools")]
-pub(crate) use device::{PREFILL_ROWS, open_gpu};
-pub(crate) use runtime::{Runtime, Workload};
+pub use blueprint::{Blueprint, Workload};
+pub use error::{LoadError, describe_ceiling};
 
-use crate::{Error, LoadOptions, MemoryPlan, Result, Speculation};
+use crate::{LoadOptions, MemoryPlan, Speculation};
 use kiln_chat::Tokenizer;
-use kiln_checkpoint::Package;
+use kiln_checkpoint::{Package, TokenizerSource};
 use kiln_models::Model as Built;
-use kiln_program::{Network, Pool};
+use kiln_program::Pool;
+use kiln_runtime::Drafting;
 use std::path::PathBuf;
+
+type Result<T> = std::result::Result<T, LoadError>;
 
 /// How far loading has come.
 #[derive(Clone, Debug)]
@@ -55,51 +57,68 @@ impl Progress {
 
 /// The model's folder, downloaded if need be.
 pub fn fetch(name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
-    kiln_models::hub().resolve(name, &|at| progress(Progress::downloading(at))).map_err(Error::load)
+    Ok(kiln_models::hub().resolve(name, &|at| progress(Progress::downloading(at)))?)
 }
 
-pub(crate) fn build(package: &Package, options: &LoadOptions) -> Result<Built> {
+pub(crate) fn open(name: &str, progress: &dyn Fn(Progress)) -> Result<Package> {
+    Ok(Package::open(&fetch(name, progress)?)?)
+}
+
+/// Checks the tensors and makes the network, but reads no large weight.
+pub fn build(package: &Package, options: &LoadOptions) -> Result<Built> {
     let (max_context, text_only) = (options.max_context, options.text_only);
-    kiln_models::build(package, &kiln_models::Options { max_context, text_only })
-        .map_err(Error::load)
+    Ok(kiln_models::build(package, &kiln_models::Options { max_context, text_only })?)
 }
 
-/// [`Speculation`], with its model built.
-pub(crate) enum Drafting {
-    Off,
-    Ngram,
-    Model(Network),
-    /// Makes a drafter that needs no memory to speak of.
-    #[cfg(feature = "internal-tools")]
-    Given(Box<dyn Fn() -> Box<dyn kiln_engine::Drafter>>),
-}
-
+/// [`Speculation`] with its model built, and that model's package.
 pub(crate) fn drafting(
     target: &Built,
-    tokenizer: &Tokenizer,
     options: &LoadOptions,
     progress: &dyn Fn(Progress),
-) -> Result<Drafting> {
+) -> Result<(Drafting, Option<Package>)> {
     let reads_source = target.network.pools.iter().any(|pool| matches!(pool, Pool::Source { .. }));
     let name = match &options.speculation {
-        Speculation::Ngram if !reads_source => return Ok(Drafting::Ngram),
-        Speculation::Off | Speculation::Ngram => return Ok(Drafting::Off),
+        Speculation::Ngram if !reads_source => return Ok((Drafting::Ngram, None)),
+        Speculation::Off | Speculation::Ngram => return Ok((Drafting::Off, None)),
         Speculation::Model(name) => name,
     };
-    let refuse = |cause: &dyn ToString| {
-        Error::Load(format!("cannot draft with {name}: {}", cause.to_string()))
-    };
-    let folder = fetch(name, progress).map_err(|error| refuse(&error))?;
-    let package = Package::open(&folder).map_err(|error| refuse(&error))?;
+    let refuse = |cause| cannot_draft(name, cause);
+    let package = open(name, progress).map_err(refuse)?;
     let options = LoadOptions { text_only: true, ..LoadOptions::default() };
-    let draft = build(&package, &options).map_err(|error| refuse(&error))?;
-    let source = package.tokenizer().map_err(|error| refuse(&error))?;
-    let theirs = Tokenizer::new(&source).map_err(|error| refuse(&error))?;
+    let draft = build(&package, &options).map_err(refuse)?;
+    Ok((Drafting::Model(draft.network), Some(package)))
+}
+
+/// Refuses a draft model whose tokens are not the model's.
+pub(crate) fn check_draft(name: &str, draft: &Package, tokenizer: &Tokenizer) -> Result<()> {
+    let theirs = self::tokenizer(draft, &|_| {}).map_err(|cause| cannot_draft(name, cause))?;
     let mut tokens = 0..tokenizer.vocab_size().max(theirs.vocab_size()) as u32;
     if tokens.any(|token| theirs.token_bytes(token) != tokenizer.token_bytes(token)) {
-        return Err(refuse(
-            &"its vocabulary is not the model's; choose a smaller model of the same family",
-        ));
+        let cause = "its vocabulary is not the model's; choose a smaller model of the same family";
+        return Err(cannot_draft(name, cause));
     }
-    Ok(Drafting::Model(draft.network))
+    Ok(())
+}
+
+fn cannot_draft(name: &str, cause: impl std::fmt::Display) -> LoadError {
+    LoadError::InvalidOption(format!("cannot draft with {name}: {cause}"))
+}
+
+pub(crate) fn tokenizer(package: &Package, progress: &dyn Fn(Progress)) -> Result<Tokenizer> {
+    Tokenizer::new(&tokenizer_source(package, progress)?).map_err(LoadError::unreadable)
+}
+
+/// MLX's copies of Whisper have no tokenizer, and use that of the original.
+fn tokenizer_source(package: &Package, progress: &dyn Fn(Progress)) -> Result<TokenizerSource> {
+    let vocabulary = package.config().size("n_vocab").ok().filter(|_| !package.has_tokenizer());
+    let original = vocabulary.and_then(kiln_speech::whisper::original);
+    let Some(original) = original else { return package.tokenizer().map_err(LoadError::from) };
+    let report = |at| progress(Progress::downloading(at));
+    let fetched = kiln_models::hub().resolve_tokenizer(original, &report);
+    fetched.and_then(|folder| TokenizerSource::read(&folder)).map_err(|cause| {
+        let folder = package.path().display();
+        LoadError::Unreadable(format!(
+            "{folder} has no tokenizer.json; copy in that of {original}: {cause}"
+        ))
+    })
 }

@@ -60,13 +60,11 @@ fn start(model: &Model, samples: &[f32], options: &TranscribeOptions) -> Transcr
 
 /// As the fixtures were recorded.
 fn options(model: &Model) -> TranscribeOptions {
-    TranscribeOptions {
-        language: (model.info().family != "Whisper").then(|| "de".into()),
-        prompt: Some("Hi".into()),
-        timestamps: Timestamps::Coarse,
-        max_tokens: Some(8),
-        ..TranscribeOptions::default()
-    }
+    let mut options = TranscribeOptions::default();
+    options.language = (model.info().family != "Whisper").then(|| "de".into());
+    options.prompt = Some("Hi".into());
+    (options.timestamps, options.max_tokens) = (Timestamps::Coarse, Some(8));
+    options
 }
 
 fn scores(transcript: &Transcript) -> (Vec<u32>, Vec<f32>) {
@@ -110,7 +108,7 @@ fn waveforms_give_transformers_logprobs_on_the_cpu() {
 
 #[test]
 fn waveforms_give_transformers_logprobs_on_the_gpu() {
-    match crate::load::open_gpu(&on(Device::Gpu)) {
+    match crate::Host::for_one_model(&on(Device::Gpu)) {
         Ok(_) => assert_families_match(Device::Gpu, HALF),
         Err(cause) if std::env::var_os("KILN_REQUIRE_GPU").is_none() => {
             println!("skipped: {cause}")
@@ -161,7 +159,8 @@ fn a_loop_is_retried_at_a_higher_temperature_without_encoding_again() {
     fixture["tensors"]["model.decoder.layer_norm.weight"] = json!(["BF16", [64], 0.5, 0.0]);
     fixture["tensors"]["model.decoder.embed_tokens.weight"][3] = json!(1.0);
     let model = load(write(&fixture), Device::Cpu);
-    let options = TranscribeOptions { max_tokens: Some(100), ..options(&model) };
+    let mut options = options(&model);
+    options.max_tokens = Some(100);
     let transcript = start(&model, &waveform(2 * RATE), &options).finish().unwrap();
     let segment = &transcript.segments[0];
     assert!(segment.temperature > 0.0, "{segment:?}");

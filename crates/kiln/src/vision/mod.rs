@@ -10,9 +10,8 @@ mod store;
 
 pub(crate) use allowance::Allowance;
 
-use crate::{ChatOptions, Error, LoadOptions, Message, Part, Result, load};
+use crate::{ChatOptions, Error, Message, Part, Result};
 use kiln_chat::ChatTemplate;
-use kiln_checkpoint::Package;
 use kiln_engine::{EncoderJob, MediaSpan, Positions, Prompt};
 use kiln_models::Model as Built;
 use kiln_models::vision::{NoTower, Reading, Size, Tower, cells};
@@ -31,21 +30,11 @@ pub(crate) struct Vision {
     store: Store,
 }
 
-/// Builds a model with its tower, unless its chat template could not put an image in a prompt.
-pub(crate) fn build_for(
-    template: Option<&ChatTemplate>,
-    package: &Package,
-    options: &LoadOptions,
-) -> Result<Built> {
-    let built = load::build(package, options)?;
-    let Ok(tower) = &built.vision else { return Ok(built) };
+/// Whether the chat template can put an image in a prompt.
+pub(crate) fn places_images(template: Option<&ChatTemplate>, tower: &Tower) -> bool {
     let (probe, chat) = ([Message::user("?").with_image([])], ChatOptions::default());
     let rendered = template.and_then(|template| template.prompt(&probe, &chat).ok());
-    if rendered.is_some_and(|rendered| rendered.tokens.contains(&tower.placeholder.0)) {
-        return Ok(built);
-    }
-    let text_only = LoadOptions { text_only: true, ..options.clone() };
-    Ok(Built { vision: Err(NoTower::Placeholder), ..load::build(package, &text_only)? })
+    rendered.is_some_and(|rendered| rendered.tokens.contains(&tower.placeholder.0))
 }
 
 /// Refuses images that the model cannot take, or too many. `None` if there are none.
@@ -65,7 +54,7 @@ pub(crate) fn needed_for<'a>(
 }
 
 impl Vision {
-    /// `ceiling` is that of the memory plan.
+    /// `ceiling` is the part of the memory plan's that other models leave.
     pub fn new(built: &Built, ceiling: u64) -> Result<Self, NoTower> {
         Ok(Self { tower: built.vision.clone()?, store: Store::new(Allowance::new(built, ceiling)) })
     }

@@ -6,9 +6,9 @@
 use super::expand::Placed;
 use super::prepare::Seen;
 use super::{Allowance, bad_image, refusal};
-use crate::memory::format_bytes;
 use crate::{Error, Result};
 use kiln_models::vision::Resampling;
+use kiln_runtime::format_bytes;
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

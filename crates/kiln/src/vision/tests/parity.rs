@@ -68,7 +68,7 @@ fn conversations_hold_on_the_reference_and_the_cpu() {
 
 #[test]
 fn conversations_hold_on_the_gpu() {
-    if let Err(cause) = crate::load::Processor::open(&on(Device::Gpu)) {
+    if let Err(cause) = crate::Host::for_one_model(&on(Device::Gpu)) {
         assert!(std::env::var_os("KILN_REQUIRE_GPU").is_none(), "{cause}");
         return eprintln!("skipped: {cause}");
     }

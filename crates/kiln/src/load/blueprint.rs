@@ -1,0 +1,145 @@
+//! What a built model asks of a host, and the start of its engine.
+
+use super::error::Savings;
+use super::{LoadError, Progress, Result};
+use crate::vision::Allowance;
+use crate::{LoadOptions, MemoryPlan};
+use kiln_engine::Engine;
+use kiln_models::Model as Built;
+use kiln_models::speech::Speech;
+use kiln_program::{Limits, LoadProgress, MAX_TENTATIVE};
+use kiln_runtime::{Demand, Drafting, Error, Footprint, Host, Plan, Processor, Room};
+
+/// The tokenizer's tables.
+const TOKENIZER_BYTES_PER_TOKEN: u64 = 400;
+
+/// The grammar engine's trie and lexer, built when a request first needs them.
+const GRAMMAR_BYTES_PER_TOKEN: u64 = 200;
+
+/// What the engine will be asked to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    pub sequences: usize,
+    /// Also the rows of a prompt that one step can score.
+    pub output_rows: usize,
+    /// Without a prefix cache, every sequence is given room to fill the context.
+    pub prefix_cache: bool,
+}
+
+impl Workload {
+    pub fn serving(options: &LoadOptions) -> Self {
+        let sequences = options.max_sequences;
+        Self { sequences, output_rows: sequences.saturating_add(MAX_TENTATIVE), prefix_cache: true }
+    }
+
+    /// The limits that it would like, before memory has a say.
+    pub fn limits(self, built: &Built, options: &LoadOptions, step_rows: usize) -> Limits {
+        let Self { sequences, output_rows, .. } = self;
+        let (context, kv_format) = (built.context_length, options.kv_cache.0);
+        Limits { step_rows, output_rows, sequences, context, kv_format, drafts: true }
+    }
+}
+
+/// All that a memory plan depends on. It holds no weights and no tokenizer.
+pub struct Blueprint {
+    pub built: Built,
+    pub drafting: Drafting,
+    pub options: LoadOptions,
+    pub workload: Workload,
+}
+
+impl Blueprint {
+    pub fn plan(&self, host: &Host, beside: Footprint) -> Result<Plan> {
+        let plan_on = |processor: &Processor| self.plan_on(host, processor, beside);
+        plan_on(host.processor())
+            .or_else(|error| {
+                host.fallback(host.processor(), &error).map_or(Err(error), |cpu| plan_on(&cpu))
+            })
+            .map_err(|error| self.explain(error))
+    }
+
+    /// Takes the plan's bytes, or if they are not free, those of a smaller plan.
+    pub fn reserve(&self, host: &Host, plan: Plan) -> Result<(Plan, Room)> {
+        match host.reserve(&plan) {
+            Ok(room) => Ok((plan, room)),
+            Err(_) => self.reserve_on(host, &plan.processor).map_err(|error| self.explain(error)),
+        }
+    }
+
+    /// Returns the plan that it came to, which is the CPU's if the GPU failed its self-test.
+    pub fn start(
+        &self,
+        host: &Host,
+        (plan, room): (Plan, Room),
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<(Engine, Plan)> {
+        let report = |at| {
+            progress(match at {
+                LoadProgress::Kernels { done, total } => {
+                    Progress::Compiling { done: done as u64, total: total as u64 }
+                }
+                LoadProgress::WeightBytes { done, total } => Progress::Reading { done, total },
+            });
+        };
+        let start = |(plan, room): (Plan, Room)| {
+            progress(Progress::Planned(MemoryPlan::from(&plan)));
+            let engine = host.start((&plan, room), &self.built.network, &self.drafting, &report)?;
+            Ok((engine, plan))
+        };
+        let processor = plan.processor.clone();
+        start((plan, room))
+            .or_else(|error| match host.fallback(&processor, &error) {
+                Some(cpu) => start(self.reserve_on(host, &cpu)?),
+                None => Err(error),
+            })
+            .map_err(|error| self.explain(error))
+    }
+
+    fn reserve_on(
+        &self,
+        host: &Host,
+        processor: &Processor,
+    ) -> std::result::Result<(Plan, Room), Error> {
+        let plan = self.plan_on(host, processor, host.loaded())?;
+        host.reserve(&plan).map(|room| (plan, room))
+    }
+
+    fn plan_on(
+        &self,
+        host: &Host,
+        processor: &Processor,
+        beside: Footprint,
+    ) -> std::result::Result<Plan, Error> {
+        let Self { built, drafting, options, workload } = self;
+        let images = Allowance::new(built, 0);
+        let prefill_rows = options.prefill_tokens.unwrap_or(processor.prefill_rows);
+        let text_bytes = (TOKENIZER_BYTES_PER_TOKEN + GRAMMAR_BYTES_PER_TOKEN)
+            * built.network.vocabulary() as u64;
+        let demand = Demand {
+            network: &built.network,
+            draft: if let Drafting::Model(draft) = drafting { Some(draft) } else { None },
+            limits: Limits {
+                drafts: !matches!(drafting, Drafting::Off),
+                ..workload.limits(built, options, prefill_rows)
+            },
+            engine: kiln_engine::Options {
+                prefix_cache: workload.prefix_cache,
+                prefill_rows,
+                shared_prefill_rows: prefill_rows.div_ceil(4),
+                ..kiln_engine::Options::default()
+            },
+            context_was_chosen: options.max_context.is_some(),
+            span_rows: built.speech.as_ref().map_or(images.rows, Speech::span_rows),
+            two_way_rows: images.two_way_rows,
+            sequence_bytes: built.speech.as_ref().map_or(0, |_| kiln_speech::HOST_BYTES),
+            host_bytes: &|room| text_bytes + Allowance::new(built, room).host_bytes(),
+        };
+        host.plan(processor, &demand, beside)
+    }
+
+    fn explain(&self, error: Error) -> LoadError {
+        let matrices = self.built.network.matrices();
+        let float_weights = matrices.iter().any(|matrix| matrix.format().bits() > 8);
+        LoadError::of_runtime(error, Savings { float_weights, tower: self.built.vision.is_ok() })
+    }
+}

@@ -1,0 +1,59 @@
+//! What the `kiln` command needs beyond the public API. Internal, and free to change.
+
+mod bench;
+mod doctor;
+mod perplexity;
+
+pub use bench::{Bench, Measurement, Workloads};
+pub use doctor::{Diagnosis, diagnose, write_metal_source};
+pub use kiln::internal::fetch;
+pub use kiln_checkpoint::{Mode as QuantizationMode, Quantization};
+pub use kiln_models::hub;
+pub use kiln_program::{MAX_TENTATIVE as MOST_DRAFTED, OpProfile, Peak};
+pub use kiln_runtime::format_bytes;
+pub use perplexity::{Perplexity, perplexity};
+
+use kiln::{Error, HostOptions, LoadOptions, Progress, Result};
+use kiln_checkpoint::Package;
+use kiln_runtime::{Ceiling, DeviceOptions};
+use std::ops::ControlFlow;
+use std::path::Path;
+
+/// Writes an MLX checkpoint. `written` gets the bytes done and their total, and may call it off.
+pub fn quantize(
+    folder: &Path,
+    out: &Path,
+    quantization: Quantization,
+    written: &dyn Fn(u64, u64) -> ControlFlow<()>,
+) -> Result<()> {
+    let package = Package::open(folder).map_err(load_error)?;
+    kiln_models::quantize(&package, out, quantization, &|at| written(at.done, at.total))
+        .map_err(load_error)
+}
+
+/// The most host memory that the process may take.
+pub fn host_ceiling(options: &LoadOptions) -> u64 {
+    Ceiling::of_machine(options.max_memory).bytes
+}
+
+/// Whether `name` is a lone config file, which stands for that shape with random weights.
+pub fn is_shape(name: &str) -> bool {
+    Path::new(name).is_file()
+}
+
+fn checkpoint_or_shape(name: &str, progress: &dyn Fn(Progress)) -> Result<Package> {
+    if is_shape(name) {
+        Package::random(name.as_ref())
+    } else {
+        Package::open(&fetch(name, progress)?)
+    }
+    .map_err(load_error)
+}
+
+fn device_options(options: &LoadOptions) -> DeviceOptions {
+    DeviceOptions::from(&HostOptions::from(options))
+}
+
+fn load_error(cause: impl ToString) -> Error {
+    Error::Load(cause.to_string())
+}
