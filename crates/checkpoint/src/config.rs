@@ -32,8 +32,21 @@ impl Config {
     pub fn parse(file: &Path, text: &str) -> Result<Self> {
         let fields = serde_json::from_str(&standard_json(text))
             .map_err(|cause| Error::file(file, format!("is not a valid JSON object: {cause}")))?;
+        Ok(Self::from_fields(file, fields))
+    }
+
+    pub(crate) fn from_fields(file: &Path, fields: Map<String, Value>) -> Self {
         let (path, defaults) = Default::default();
-        Ok(Self { file: file.into(), path, fields: Arc::new(fields), defaults })
+        Self { file: file.into(), path, fields: Arc::new(fields), defaults }
+    }
+
+    /// The fields of a JSON object that were derived from that file.
+    pub(crate) fn from_value(file: &Path, object: &Value) -> Self {
+        Self::from_fields(file, object.as_object().cloned().unwrap_or_default())
+    }
+
+    pub(crate) fn file(&self) -> &Path {
+        &self.file
     }
 
     /// Puts the fields of a JSON object behind the file's and behind any earlier defaults.
@@ -43,6 +56,20 @@ impl Config {
         for (key, value) in defaults.as_object().into_iter().flatten() {
             config.defaults.entry(key).or_insert_with(|| value.clone());
         }
+        config
+    }
+
+    /// The same without those fields, here and in any nested object.
+    pub(crate) fn without(&self, keys: &[&str]) -> Self {
+        fn strip(fields: &mut Map<String, Value>, keys: &[&str]) {
+            fields.retain(|key, _| !keys.contains(&key.as_str()));
+            fields
+                .values_mut()
+                .filter_map(Value::as_object_mut)
+                .for_each(|nested| strip(nested, keys));
+        }
+        let mut config = self.clone();
+        strip(Arc::make_mut(&mut config.fields), keys);
         config
     }
 

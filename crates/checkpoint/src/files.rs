@@ -4,11 +4,12 @@ use crate::error::AtPath;
 use crate::tensors::{Tensor, WeightFile};
 use crate::{Config, Error, Result, npz, safetensors};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Component, Path};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const ADAPTER: &str = "adapter_config.json";
 const NUMPY_FILE: &str = "weights.npz";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
@@ -40,7 +41,10 @@ pub(crate) fn names_in(folder: &Path) -> Result<BTreeSet<String>> {
 pub(crate) fn weights_in(folder: &Path) -> Result<Vec<String>> {
     let index = Config::read_if_present(&folder.join(INDEX))?;
     let indexed = indexed_files(&index)?;
-    choose_weights(&names_in(folder)?, indexed).map_err(|problem| Error::file(folder, problem))
+    let mut names = names_in(folder)?;
+    // An index may name files in folders.
+    names.extend(indexed.keys().filter(|file| folder.join(file).is_file()).cloned());
+    choose_weights(&names, indexed).map_err(|problem| Error::file(folder, problem))
 }
 
 /// The tensors of all the files, by name.
@@ -60,16 +64,43 @@ pub(crate) fn open_all(folder: &Path, names: &[String]) -> Result<BTreeMap<Strin
     Ok(tensors)
 }
 
-pub(crate) fn indexed_files(index: &Config) -> Result<BTreeSet<String>> {
-    let map = index.section("weight_map")?;
-    map.fields().keys().map(|tensor| map.get(tensor)).collect()
+/// The files that an index names, each with whether the language model needs it.
+pub(crate) fn indexed_files(index: &Config) -> Result<BTreeMap<String, bool>> {
+    const OPTIONAL: [&str; 8] = [
+        "vis",
+        "audio_tower",
+        "embed_vision",
+        "embed_audio",
+        "multi_modal_projector",
+        "connector",
+        "mtp",
+        "draft",
+    ];
+    let (map, mut files) = (index.section("weight_map")?, BTreeMap::new());
+    for tensor in map.fields().keys() {
+        let file: String = map.get(tensor)?;
+        if !Path::new(&file).components().all(|step| matches!(step, Component::Normal(_))) {
+            return Err(map.error(tensor, "must name a file within the model's folder"));
+        }
+        let is_optional = tensor
+            .split('.')
+            .take(3)
+            .any(|step| OPTIONAL.iter().any(|start| step.starts_with(start)));
+        *files.entry(file).or_default() |= !is_optional;
+    }
+    Ok(files)
 }
 
 /// Picks the weights among `names`, or says what the folder or repository lacks.
 pub(crate) fn choose_weights(
     names: &BTreeSet<String>,
-    indexed: BTreeSet<String>,
+    indexed: BTreeMap<String, bool>,
 ) -> Result<Vec<String>, String> {
+    let wanted = indexed.into_iter().filter(|(file, needed)| *needed || names.contains(file));
+    let indexed: BTreeSet<_> = wanted.map(|(file, _)| file).collect();
+    if !indexed.is_empty() && indexed.is_subset(names) {
+        return Ok(indexed.into_iter().collect());
+    }
     if names.contains(SINGLE_FILE) {
         return Ok(vec![SINGLE_FILE.into()]);
     }
@@ -109,16 +140,14 @@ fn fellow_shards(name: &str) -> Vec<String> {
 
 fn no_weights(names: &BTreeSet<String>) -> String {
     let has = |ending: &str| names.iter().any(|name| name.ends_with(ending));
-    let found = if has(".gguf") {
-        "has only GGUF weights"
-    } else if has("adapter_config.json") {
-        "has only an adapter, which must first be merged into its base model"
+    let found = if has(ADAPTER) {
+        "has only an adapter, which `mlx_lm.fuse` must first merge into its base model"
     } else if has(".bin") || has(".pth") || has(".pt") {
         "has only pickled PyTorch weights"
     } else {
         "has no model.safetensors"
     };
-    format!("{found}; Kiln loads safetensors checkpoints, in Hugging Face's or MLX's layout")
+    format!("{found}; Kiln loads GGUF files, and safetensors in Hugging Face's or MLX's layout")
 }
 
 #[cfg(test)]
@@ -126,8 +155,8 @@ mod tests {
     use super::*;
 
     fn choose(names: &[&str], indexed: &[&str]) -> Result<Vec<String>, String> {
-        let set = |names: &[&str]| names.iter().map(|name| name.to_string()).collect();
-        choose_weights(&set(names), set(indexed))
+        let indexed = indexed.iter().map(|name| (name.to_string(), true));
+        choose_weights(&names.iter().map(|name| name.to_string()).collect(), indexed.collect())
     }
 
     const SHARDS: [&str; 2] =
@@ -139,6 +168,29 @@ mod tests {
         assert_eq!(choose(&names, &SHARDS).unwrap(), SHARDS);
         assert_eq!(choose(&names, &["model-00001-of-00005.safetensors"]).unwrap(), SHARDS);
         assert_eq!(choose(&[SINGLE_FILE], &SHARDS).unwrap(), [SINGLE_FILE]);
+        assert_eq!(choose(&[SINGLE_FILE, SHARDS[0], SHARDS[1]], &SHARDS).unwrap(), SHARDS);
+    }
+
+    #[test]
+    fn an_index_may_name_a_tower_in_a_folder_and_lack_it() {
+        const TOWER: &str = "optiq/optiq_vision.safetensors";
+        let folder = tempfile::tempdir().unwrap();
+        let write =
+            |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+        let index = |tower: &str| serde_json::json!({"weight_map": {"lm_head.weight": SHARDS[0], "vision_tower.x": tower}});
+        write(INDEX, &index(TOWER).to_string());
+        write(SHARDS[0], "");
+        assert_eq!(weights_in(folder.path()).unwrap(), SHARDS[..1]);
+        std::fs::create_dir(folder.path().join("optiq")).unwrap();
+        write(TOWER, "");
+        assert_eq!(weights_in(folder.path()).unwrap(), [SHARDS[0], TOWER]);
+        write(INDEX, &index("../tower.safetensors").to_string());
+        assert!(
+            weights_in(folder.path())
+                .unwrap_err()
+                .to_string()
+                .contains("within the model's folder")
+        );
     }
 
     #[test]

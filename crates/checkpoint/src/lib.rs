@@ -8,6 +8,7 @@ mod config;
 mod error;
 mod files;
 mod generation;
+pub mod gguf;
 pub mod hub;
 pub mod mlx;
 mod npz;

@@ -1,7 +1,8 @@
 use crate::quantization::Declared;
 use crate::random::GgufMix;
+use crate::tensors::Entry;
 use crate::weights::Store;
-use crate::{Config, Error, Generation, Result, Templates, TokenizerSource, Weights, files};
+use crate::{Config, Error, Generation, Result, Templates, TokenizerSource, Weights, files, gguf};
 use std::path::{Path, PathBuf};
 
 /// A model's config, tensors, tokenizer, templates and image processor. Opening one reads the
@@ -13,31 +14,60 @@ pub struct Package {
     generation_config: Config,
     generation: Generation,
     store: Store,
+    gguf: Option<gguf::Text>,
 }
 
 impl Package {
-    pub fn open(folder: &Path) -> Result<Self> {
-        if folder.is_file() {
-            return Err(Error::file(folder, "is a file; give the folder of a safetensors model"));
+    /// Opens the folder of a checkpoint, a GGUF file, or a manifest in Ollama's store.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_file() {
+            return Self::of_gguf(path, gguf::open(path)?);
         }
-        let weight_files = files::weights_in(folder);
-        let config_file = folder.join(files::CONFIG);
-        if !config_file.exists() {
-            let has_gguf = files::names_in(folder)?.iter().any(|name| name.ends_with(".gguf"));
-            let no_config = Error::file(folder, "has no config.json, so it is not a model");
-            return Err(weight_files.err().filter(|_| has_gguf).unwrap_or(no_config));
+        let (names, weight_files) = (files::names_in(path)?, files::weights_in(path));
+        let ggufs = gguf::names::models(&names);
+        if let Some(file) = gguf::names::choose(&ggufs, None).filter(|_| weight_files.is_err()) {
+            return Self::open(&path.join(file));
         }
-        let generation_config = Config::read_if_present(&folder.join("generation_config.json"))?;
-        let mut package = Self::bare(folder, Config::read(&config_file)?, generation_config)?;
-        package.store.tensors = Some(files::open_all(folder, &weight_files?)?);
+        if !names.contains(files::CONFIG) {
+            let no_config = Error::file(path, "has no config.json, so it is not a model");
+            return Err(weight_files
+                .err()
+                .filter(|_| names.contains(files::ADAPTER))
+                .unwrap_or(no_config));
+        }
+        if names.contains(files::ADAPTER) {
+            tracing::warn!(
+                "the LoRA adapter in {} is not applied; merge it with `mlx_lm.fuse`",
+                path.display()
+            );
+        }
+        let generation_config = Config::read_if_present(&path.join("generation_config.json"))?;
+        let mut package =
+            Self::bare(path, Config::read(&path.join(files::CONFIG))?, generation_config)?;
+        let tensors = files::open_all(path, &weight_files?)?.into_iter();
+        package.store.tensors =
+            Some(tensors.map(|(name, tensor)| (name, Entry::Stored(tensor))).collect());
         Ok(package)
+    }
+
+    pub(crate) fn of_gguf(path: &Path, model: gguf::Model) -> Result<Self> {
+        let mut package = Self::bare(path, model.config, model.generation_config)?;
+        let tensors =
+            model.tensors.into_iter().map(|(name, tensor)| (name, Entry::Prepared(tensor)));
+        package.store.tensors = Some(tensors.collect());
+        Ok(Self { gguf: Some(model.text), ..package })
     }
 
     /// A bare shape: any tensor that a family asks for is drawn at random, in the config's
     /// quantization.
     pub fn random(config_file: &Path) -> Result<Self> {
-        let folder = config_file.parent().unwrap_or(config_file);
-        Self::bare(folder, Config::read(config_file)?, Config::parse(config_file, "{}")?)
+        Self::shape(Config::read(config_file)?)
+    }
+
+    /// As [`Package::random`], from a config that is already read.
+    pub fn shape(config: Config) -> Result<Self> {
+        let file = config.file().to_owned();
+        Self::bare(file.parent().unwrap_or(&file), config, Config::parse(&file, "{}")?)
     }
 
     fn bare(path: &Path, config: Config, generation_config: Config) -> Result<Self> {
@@ -51,6 +81,7 @@ impl Package {
             },
             config,
             generation_config,
+            gguf: None,
         })
     }
 
@@ -80,24 +111,32 @@ impl Package {
         self.store.declared.default.is_some()
     }
 
+    pub fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
     /// MLX's copies of Whisper have none.
     pub fn has_tokenizer(&self) -> bool {
-        [files::TOKENIZER, files::TOKENIZER_PARTS[0]]
-            .iter()
-            .any(|name| self.path.join(name).exists())
+        self.is_gguf()
+            || [files::TOKENIZER, files::TOKENIZER_PARTS[0]]
+                .iter()
+                .any(|name| self.path.join(name).exists())
     }
 
     pub fn tokenizer(&self) -> Result<TokenizerSource> {
-        TokenizerSource::read(&self.path)
+        self.gguf.as_ref().map_or_else(|| TokenizerSource::read(&self.path), gguf::Text::tokenizer)
     }
 
     pub fn templates(&self) -> Result<Templates> {
-        Templates::read(&self.path)
+        self.gguf.as_ref().map_or_else(|| Templates::read(&self.path), gguf::Text::templates)
     }
 
     /// The settings of its image processor. As in transformers, the newer, nested ones come before
     /// the file of their own.
     pub fn processor(&self) -> Result<Option<Config>> {
+        if let Some(gguf) = &self.gguf {
+            return Ok(gguf.processor.clone());
+        }
         let nesting = Config::read_if_present(&self.path.join("processor_config.json"))?;
         if nesting.has("image_processor") {
             return nesting.section("image_processor").map(Some);

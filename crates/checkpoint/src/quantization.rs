@@ -96,6 +96,25 @@ impl Quantization {
         }
     }
 
+    /// As in mlx-lm, the widths of a module's tensors overrule a config that does not list it. The
+    /// codes are words of 32 bits.
+    pub(crate) fn as_shaped(
+        self,
+        codes: Option<&usize>,
+        scales: Option<&usize>,
+        columns: Option<&usize>,
+    ) -> Self {
+        let exactly = |whole: usize, part: usize| {
+            whole.checked_div(part).filter(|count| count * part == whole)
+        };
+        let shaped = || {
+            let (bits, group) =
+                (exactly(codes?.checked_mul(32)?, *columns?)?, exactly(*columns?, *scales?)?);
+            Self::new(self.mode, Some(bits), Some(group)).ok()
+        };
+        shaped().unwrap_or(self)
+    }
+
     pub(crate) fn fits(self, columns: usize) -> bool {
         columns.is_multiple_of(self.group)
     }
@@ -120,6 +139,8 @@ impl Quantization {
 pub(crate) struct Declared {
     pub default: Option<Quantization>,
     overrides: HashMap<String, Quantization>,
+    /// Whether the experts are as in gpt-oss, with tensor names of their own.
+    pub mxfp4_blocks: bool,
 }
 
 impl Declared {
@@ -135,8 +156,8 @@ impl Declared {
                 None if settings.has("bits") => {
                     return Self::read_mlx(config, "quantization_config");
                 }
-                // gpt-oss's experts, which have tensor names of their own.
-                None | Some("mxfp4") => {}
+                None => {}
+                Some("mxfp4") => return Ok(Self { mxfp4_blocks: true, ..Self::default() }),
                 Some(_) => {
                     let supported = "unquantized checkpoints, MLX's formats and gpt-oss's mxfp4";
                     return Err(settings.unsupported("quant_method", supported));
@@ -153,7 +174,7 @@ impl Declared {
             Ok((module.clone(), Quantization::read(&settings, module)?))
         };
         let overrides = modules.map(read).collect::<Result<_>>()?;
-        Ok(Self { default: Some(Quantization::read(config, key)?), overrides })
+        Ok(Self { default: Some(Quantization::read(config, key)?), overrides, mxfp4_blocks: false })
     }
 
     /// `paths` are the names of one module, in the checkpoint and in MLX.

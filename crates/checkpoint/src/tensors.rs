@@ -2,7 +2,7 @@
 
 use crate::error::AtPath;
 use crate::{Error, Result};
-use kiln_program::FloatType;
+use kiln_program::{FloatType, Matrix};
 use safetensors::Dtype;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -90,6 +90,103 @@ impl Tensor {
 
     fn wrong_type(&self, expected: &str) -> Error {
         Error::tensor(&self.name, format!("has the type {:?}, not {expected}", self.dtype))
+    }
+}
+
+/// A tensor that its reader has already made a matrix of, whose columns are its last axis.
+#[derive(Clone, Debug)]
+pub(crate) struct Prepared {
+    pub shape: Vec<usize>,
+    pub matrix: Matrix,
+}
+
+impl Prepared {
+    pub fn from_numbers(name: &str, shape: Vec<usize>, numbers: Vec<f32>) -> Result<Self> {
+        let columns = shape.last().copied().unwrap_or(1);
+        let rows =
+            shape.iter().rev().skip(1).fold(1, |rows: usize, &length| rows.saturating_mul(length));
+        if rows.checked_mul(columns) != Some(numbers.len()) {
+            return Err(Error::tensor(name, format!("does not have the shape {shape:?}")));
+        }
+        Ok(Self { matrix: Matrix::from_f32(name, [rows, columns], numbers)?, shape })
+    }
+
+    /// All of a small tensor.
+    pub fn numbers(&self) -> Result<Vec<f32>> {
+        const MOST: usize = 1 << 24;
+        if self.matrix.rows() * self.matrix.columns() > MOST {
+            return Err(Error::tensor(
+                self.matrix.name(),
+                format!("cannot have the shape {:?}", self.shape),
+            ));
+        }
+        let numbers = self.matrix.read(0..self.matrix.rows())?.decode();
+        if numbers.iter().any(|number| number.is_nan()) {
+            return Err(Error::tensor(self.matrix.name(), "holds NaN, so its file is corrupt"));
+        }
+        Ok(numbers)
+    }
+
+    pub fn with_numbers(&self, numbers: Vec<f32>) -> Result<Self> {
+        Self::from_numbers(self.matrix.name(), self.shape.clone(), numbers)
+    }
+
+    /// With the axis of one input channel that a depthwise convolution has in PyTorch.
+    pub fn as_convolution(&self) -> Result<Self> {
+        Ok(Self { shape: vec![self.matrix.rows(), 1, self.matrix.columns()], ..self.clone() })
+    }
+
+    /// The axis along which a module's `weight` or `bias` has its outputs.
+    pub fn output_axis(&self, leaf: &str) -> Result<usize> {
+        let axis = self.shape.len().checked_sub(if leaf == "weight" { 2 } else { 1 });
+        axis.ok_or_else(|| {
+            Error::tensor(self.matrix.name(), format!("cannot have the shape {:?}", self.shape))
+        })
+    }
+
+    pub fn outputs(&self, leaf: &str) -> Result<usize> {
+        Ok(self.shape[self.output_axis(leaf)?])
+    }
+
+    /// GGUF drops axes of length 1, so they do not count.
+    pub fn expect_shape(&self, expected: &[usize]) -> Result<()> {
+        let long =
+            |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&length| length != 1));
+        if long(&self.shape) == long(expected) {
+            return Ok(());
+        }
+        let problem =
+            format!("has the shape {:?}, but its file's metadata implies {expected:?}", self.shape);
+        Err(Error::tensor(self.matrix.name(), problem))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Entry {
+    Stored(Tensor),
+    Prepared(Prepared),
+}
+
+impl Entry {
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Stored(Tensor { shape, .. }) | Self::Prepared(Prepared { shape, .. }) => shape,
+        }
+    }
+
+    /// As its file has it.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Stored(tensor) => &tensor.name,
+            Self::Prepared(tensor) => tensor.matrix.name(),
+        }
+    }
+
+    pub fn stored(&self) -> Result<&Tensor> {
+        match self {
+            Self::Stored(tensor) => Ok(tensor),
+            Self::Prepared(_) => Err(Error::tensor(self.name(), "has no place in a GGUF file")),
+        }
     }
 }
 

@@ -45,7 +45,7 @@ fn softplus(x: f32) -> f32 {
 
 fn stage(sequence: Sequence, token: u32, place: u32, group: vec3<u32>, lane: u32) {
     let head = group.y;
-    let start = head / (VALUE_HEADS / KEY_HEADS) * KEY_WIDTH;
+    let start = {{ "head % KEY_HEADS" if tiled else "head / (VALUE_HEADS / KEY_HEADS)" }} * KEY_WIDTH;
     const SHARE = (PADDED / 4u + LANES - 1u) / LANES;
     var own_queries = array<vec4<f32>, SHARE>();
     var own_keys = array<vec4<f32>, SHARE>();

@@ -87,6 +87,7 @@ fn delta(p: &mut Builder, x: Value) -> Result<Value> {
         beta: x.columns(2, 2),
         decay_rate: vector(2),
         decay_bias: vector(2),
+        tiled: false,
     })?;
     let gate = Some(x.columns(0, 2 * HEAD));
     let mixed = p.push(Norm { group: HEAD, gate, ..Norm::rms(mixed, vector(HEAD), 1e-6) })?;

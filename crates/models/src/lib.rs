@@ -15,7 +15,7 @@ pub mod vision;
 use families::Family;
 use kiln_checkpoint::hub::Hub;
 use kiln_checkpoint::mlx::Export;
-use kiln_checkpoint::{Config, Package, Progress, Quantization, Result, Weights};
+use kiln_checkpoint::{Config, Error, Package, Progress, Quantization, Result, Weights};
 use kiln_program::{Network, NetworkBuilder};
 use source::Source;
 use std::ops::ControlFlow;
@@ -43,14 +43,30 @@ pub struct Model {
     pub vision: Result<Arc<Tower>, NoTower>,
 }
 
-/// The hub that the environment names. It downloads no weights of an unknown architecture.
+/// The hub that the environment names. It downloads no weights of a model that cannot run.
 pub fn hub() -> Hub {
-    Hub { screen: |config| Family::of(config).map(drop), ..Hub::from_env() }
+    let screen = |outline: &Package| match build(outline, &Options::default()) {
+        // Only a GGUF file's outline knows the tensors.
+        Err(Error::Tensor { .. }) if !outline.is_gguf() => Ok(()),
+        outcome => outcome.map(drop),
+    };
+    Hub { screen, ..Hub::from_env() }
 }
 
 /// Checks every tensor's name and shape, but reads only the small ones.
 pub fn build(package: &Package, options: &Options) -> Result<Model> {
-    Ok(build_from(package, &package.weights(), options)?.0)
+    let build = |options: &Options| Ok(build_from(package, &package.weights(), options)?.0);
+    match build(options) {
+        Err(cause @ Error::Tensor { .. }) if !options.text_only => {
+            // If the text model builds alone, the fault is in the tower.
+            let Ok::<Model, Error>(text) = build(&Options { text_only: true, ..*options }) else {
+                return Err(cause);
+            };
+            tracing::warn!("the model will take no images: {cause}");
+            Ok(Model { vision: Err(NoTower::Unreadable), ..text })
+        }
+        outcome => outcome,
+    }
 }
 
 /// Writes a quantized copy in MLX's layout to the new folder `out`. If `progress` breaks off, or

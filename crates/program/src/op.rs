@@ -328,7 +328,7 @@ pub struct CausalConvolution {
     pub activation: Activation,
 }
 
-/// The gated delta rule. Consecutive value heads share a key head. For each token and value head,
+/// The gated delta rule. Several value heads share each key head. For each token and value head,
 /// with `q` and `k` divided by `sqrt(Σx² + 1e-6)`:
 ///
 /// ```text
@@ -347,6 +347,8 @@ pub struct GatedDelta {
     pub beta: Value,
     pub decay_rate: Vector,
     pub decay_bias: Vector,
+    /// Whether the value heads take the key heads in turn. Otherwise consecutive ones share one.
+    pub tiled: bool,
 }
 
 /// Makes each row of `space` from `taps` rows of `input`, which a table names;

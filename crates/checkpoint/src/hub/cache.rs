@@ -9,20 +9,15 @@
 //! ```
 
 use super::name::{MAIN, ModelName, is_plain};
+use super::stores::{CachedModel, Store, models_in};
+use super::variant::{self, Variant, files_under};
 use crate::error::AtPath;
 use crate::{Result, files};
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CachedModel {
-    /// As a command takes it: with the revision, unless that is `main`.
-    pub name: String,
-    pub folder: PathBuf,
-    pub bytes: u64,
-}
 
 pub(super) struct Repository {
     root: PathBuf,
@@ -50,21 +45,22 @@ impl Repository {
         is_plain(commit).then(|| self.snapshot(commit))
     }
 
-    /// The revision's snapshot, if it has a config and all of its weights.
-    pub fn usable_snapshot(&self, revision: &str) -> Option<PathBuf> {
-        let snapshot = self.snapshot_of(revision)?;
-        (snapshot.join(files::CONFIG).exists() && files::weights_in(&snapshot).is_ok())
-            .then_some(snapshot)
+    /// The model of that revision and tag, if it has a config and all of its weights.
+    pub fn usable(&self, name: &ModelName) -> Option<PathBuf> {
+        variant::find(&self.snapshot_of(&name.revision)?, name.tag.as_deref())
     }
 
-    /// Whether another tool may have fetched the weights alone.
-    pub fn awaits_tokenizer(&self, snapshot: &Path) -> bool {
-        let commit = snapshot.file_name().unwrap_or_default();
-        !snapshot.join(files::TOKENIZER).exists() && !self.no_tokenizer(commit.as_ref()).exists()
+    /// Whether another tool may have fetched a checkpoint's weights alone.
+    pub fn awaits_tokenizer(&self, model: &Path) -> bool {
+        let place = model.strip_prefix(self.root.join("snapshots")).unwrap_or(model);
+        model.is_dir()
+            && !model.join(files::TOKENIZER).exists()
+            && !self.no_tokenizer(place).exists()
     }
 
-    pub fn note_no_tokenizer(&self, commit: &str) -> Result<()> {
-        let marker = self.no_tokenizer(commit.as_ref());
+    /// `place` is a commit, and perhaps a folder in it.
+    pub fn note_no_tokenizer(&self, place: &Path) -> Result<()> {
+        let marker = self.no_tokenizer(place);
         make_parent(&marker)?;
         fs::write(&marker, "").at(&marker)
     }
@@ -112,8 +108,36 @@ impl Repository {
         file.persist(&path).map(drop).map_err(|failure| failure.error).at(&path)
     }
 
-    fn no_tokenizer(&self, commit: &Path) -> PathBuf {
-        self.root.join(".no_exist").join(commit).join(files::TOKENIZER)
+    /// Removes one of its models, but no blob that another has too. The last takes all else along.
+    pub fn remove(&self, model: &Path) -> Result<()> {
+        let (mut own, mut kept) = (Vec::new(), Vec::new());
+        for snapshot in
+            entries(&self.root.join("snapshots"))?.iter().map(|commit| self.snapshot(commit))
+        {
+            for (_, variant) in Variant::all(&files_under(&snapshot)) {
+                let side = if variant.path(&snapshot) == model { &mut own } else { &mut kept };
+                side.extend(variant.files(&snapshot).into_iter().flatten());
+            }
+        }
+        if kept.is_empty() {
+            return fs::remove_dir_all(&self.root).at(&self.root);
+        }
+        let (kept, blobs): (HashSet<_>, _) =
+            (kept.iter().flat_map(fs::canonicalize).collect(), self.blob("").canonicalize());
+        for link in own {
+            let blob = link.canonicalize().ok().filter(|blob| !kept.contains(blob));
+            fs::remove_file(&link).at(&link)?;
+            if let Some(blob) =
+                blob.filter(|blob| blobs.as_ref().is_ok_and(|blobs| blob.starts_with(blobs)))
+            {
+                fs::remove_file(&blob).at(&blob)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn no_tokenizer(&self, place: &Path) -> PathBuf {
+        self.root.join(".no_exist").join(place).join(files::TOKENIZER)
     }
 }
 
@@ -122,7 +146,7 @@ fn make_parent(path: &Path) -> Result<()> {
 }
 
 pub(super) fn list(cache: &Path) -> Result<Vec<CachedModel>> {
-    let mut models: Vec<CachedModel> = Vec::new();
+    let (mut models, mut seen) = (Vec::new(), HashSet::new());
     for folder in entries(cache)? {
         let Some(repository) = folder.strip_prefix("models--") else { continue };
         let Ok(mut name) = ModelName::parse(&repository.replacen("--", "/", 1)) else { continue };
@@ -131,17 +155,15 @@ pub(super) fn list(cache: &Path) -> Result<Vec<CachedModel>> {
         let [branches, commits] =
             ["refs", "snapshots"].map(|part| entries(&repository.root.join(part)));
         for revision in [MAIN.to_string()].into_iter().chain(branches?).chain(commits?) {
-            let snapshot = repository.usable_snapshot(&revision);
-            let is_new = |folder: &PathBuf| models.iter().all(|model| model.folder != *folder);
-            let Some(folder) = snapshot.filter(is_new) else { continue };
-            let sizes =
-                files::names_in(&folder)?.into_iter().map(|file| folder.join(file).metadata());
-            let bytes = sizes.flatten().map(|metadata| metadata.len()).sum();
+            let Some(snapshot) =
+                repository.snapshot_of(&revision).filter(|snapshot| seen.insert(snapshot.clone()))
+            else {
+                continue;
+            };
             name.revision = revision;
-            models.push(CachedModel { name: name.to_string(), folder, bytes });
+            models.extend(models_in(&snapshot, &name, Store::HuggingFace));
         }
     }
-    models.sort_by_key(|model| model.name.to_lowercase());
     Ok(models)
 }
 

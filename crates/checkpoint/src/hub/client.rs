@@ -1,11 +1,11 @@
 //! The hub's HTTP API.
 
-use super::Hub;
 use super::name::{ModelName, is_plain};
-use crate::files::COMPANIONS;
 use crate::{Error, Result};
+use fluent_uri::UriRef;
 use serde::Deserialize;
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::time::Duration;
 use ureq::http::{Method, Request, Uri};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
@@ -15,15 +15,27 @@ pub(super) type Response = ureq::http::Response<Body>;
 
 const MAX_REDIRECTS: usize = 10;
 /// Tries of a request that the hub answers with a passing failure.
-const TRIES: u32 = 3;
+const TRIES: u32 = 5;
+/// The hub's rate limits are counted over five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
+
+/// How a hub is reached.
+#[derive(Clone)]
+pub struct Connection {
+    pub endpoint: String,
+    pub token: Option<String>,
+    /// The longest silence.
+    pub timeout: Duration,
+    /// A large file is fetched in pieces of this size, several at once.
+    pub piece_bytes: u64,
+}
 
 pub(super) struct Client<'a> {
     pub name: &'a ModelName,
-    hub: &'a Hub,
+    pub hub: &'a Connection,
     agent: Agent,
 }
 
-/// The files at the top of a commit, and its companions in folders.
 pub(super) struct Listing {
     pub commit: String,
     pub files: BTreeSet<String>,
@@ -38,7 +50,7 @@ pub(super) struct RemoteFile {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(hub: &'a Hub, name: &'a ModelName) -> Self {
+    pub fn new(hub: &'a Connection, name: &'a ModelName) -> Self {
         let provider =
             if cfg!(target_os = "macos") { TlsProvider::NativeTls } else { TlsProvider::Rustls };
         let tls = TlsConfig::builder().provider(provider).root_certs(RootCerts::PlatformVerifier);
@@ -65,13 +77,13 @@ impl<'a> Client<'a> {
         let (repository, revision) =
             (&self.name.repository, self.name.revision.replace('/', "%2F"));
         let url = format!("{}/api/models/{repository}/revision/{revision}", self.endpoint());
-        let mut response = self.request(Method::GET, &url, None, |_| false)?;
+        let (mut response, _) = self.request(Method::GET, &url, None, |_| false)?;
         let body = response.body_mut().read_to_vec().map_err(|cause| self.unreachable(&cause))?;
         let info = serde_json::from_slice::<Info>(&body).ok().filter(|info| is_plain(&info.sha));
         let info =
             info.ok_or_else(|| self.name.error(format!("{url} did not answer as a hub does")))?;
         let files = info.siblings.into_iter().map(|sibling| sibling.rfilename);
-        let usable = |file: &String| is_plain(file) || COMPANIONS.contains(&file.as_str());
+        let usable = |file: &String| file.split('/').all(is_plain);
         Ok(Listing { commit: info.sha, files: files.filter(usable).collect() })
     }
 
@@ -79,7 +91,7 @@ impl<'a> Client<'a> {
         let url = format!("{}/{}/resolve/{commit}/{file}", self.endpoint(), self.name.repository);
         // The hub describes a large file as it redirects to a store, which has tags of its own.
         let (mut tag, mut size) = (None, None);
-        let last = self.request(Method::HEAD, &url, None, |response| {
+        let (last, _) = self.request(Method::HEAD, &url, None, |response| {
             tag = tag.take().or(header(response, "x-linked-etag").map(String::from));
             size = size.or(header(response, "x-linked-size").and_then(|size| size.parse().ok()));
             tag.is_some() && size.is_some()
@@ -95,9 +107,10 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks for a file from `start` on. The server may send all of it instead.
-    pub fn get(&self, url: &str, start: u64) -> Result<Response> {
-        self.request(Method::GET, url, (start > 0).then_some(start), |_| false)
+    /// Asks for some bytes of a file. The server may send all of it instead. Also returns the URL
+    /// that answered.
+    pub fn get(&self, url: &str, range: Range<u64>) -> Result<(Response, String)> {
+        self.request(Method::GET, url, Some(range).filter(|range| !range.is_empty()), |_| false)
     }
 
     /// Follows redirects until one `suffices`. That is done by hand, so that only the hub gets the
@@ -106,20 +119,19 @@ impl<'a> Client<'a> {
         &self,
         method: Method,
         url: &str,
-        start: Option<u64>,
+        range: Option<Range<u64>>,
         mut suffices: impl FnMut(&Response) -> bool,
-    ) -> Result<Response> {
+    ) -> Result<(Response, String)> {
         let mut url = url.to_string();
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send_with_retries(&method, &url, start)?;
+            let response = self.send_with_retries(&method, &url, &range)?;
             let status = response.status();
             if status.as_u16() < 400 && suffices(&response) {
-                return Ok(response);
+                return Ok((response, url));
             }
             match header(&response, "location").filter(|_| status.is_redirection()) {
-                Some(path) if path.starts_with('/') => url = origin(&url) + path,
-                Some(location) => url = location.into(),
-                None if status.is_success() => return Ok(response),
+                Some(location) => url = resolve(&url, location).unwrap_or(location.into()),
+                None if status.is_success() => return Ok((response, url)),
                 None => return Err(self.refusal(&response)),
             }
         }
@@ -130,25 +142,35 @@ impl<'a> Client<'a> {
         &self,
         method: &Method,
         url: &str,
-        start: Option<u64>,
+        range: &Option<Range<u64>>,
     ) -> Result<Response> {
         let passing =
             |response: &Response| response.status().is_server_error() || response.status() == 429;
+        let mut failures = 0;
         for attempt in 1..TRIES {
-            match self.send(method, url, start) {
+            let pause = Duration::from_millis(200) * attempt * attempt;
+            std::thread::sleep(match self.send(method, url, range) {
                 Ok(response) if !passing(&response) => return Ok(response),
-                Err(cause @ ureq::Error::Timeout(_)) => return Err(self.unreachable(&cause)),
-                _ => std::thread::sleep(Duration::from_millis(200) * attempt * attempt),
-            }
+                Ok(response) => asked_wait(&response).map_or(pause, |wait| {
+                    tracing::warn!("the hub asks to wait for {} s", wait.as_secs());
+                    wait.min(LONGEST_WAIT)
+                }),
+                // A machine that is offline should soon say so.
+                Err(cause) if failures == 2 => return Err(self.unreachable(&cause)),
+                Err(_) => {
+                    failures += 1;
+                    pause
+                }
+            });
         }
-        self.send(method, url, start).map_err(|cause| self.unreachable(&cause))
+        self.send(method, url, range).map_err(|cause| self.unreachable(&cause))
     }
 
     fn send(
         &self,
         method: &Method,
         url: &str,
-        start: Option<u64>,
+        range: &Option<Range<u64>>,
     ) -> Result<Response, ureq::Error> {
         let mut request =
             Request::builder().method(method).uri(url).header("accept-encoding", "identity");
@@ -157,8 +179,8 @@ impl<'a> Client<'a> {
         {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        if let Some(start) = start {
-            request = request.header("range", format!("bytes={start}-"));
+        if let Some(Range { start, end }) = range {
+            request = request.header("range", format!("bytes={start}-{}", end - 1));
         }
         self.agent.run(request.body(())?)
     }
@@ -202,6 +224,26 @@ impl<'a> Client<'a> {
 
 pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// How long a rate limit asks to wait: `Retry-After: 7`, or `RateLimit: "api";r=0;t=7`.
+fn asked_wait(response: &Response) -> Option<Duration> {
+    let until_reset = || {
+        header(response, "ratelimit")?
+            .split([';', ','])
+            .find_map(|part| part.trim().strip_prefix("t="))
+    };
+    let retry_after =
+        header(response, "retry-after").and_then(|seconds| seconds.trim().parse().ok());
+    retry_after
+        .or_else(|| until_reset().filter(|_| response.status() == 429)?.parse().ok())
+        .map(Duration::from_secs)
+}
+
+/// The URL that a `Location` stands for.
+fn resolve(base: &str, location: &str) -> Option<String> {
+    let base = fluent_uri::Uri::parse(base).ok()?;
+    Some(UriRef::parse(location).ok()?.resolve_against(&base).ok()?.into_string())
 }
 
 /// The scheme, host and port of a URL.

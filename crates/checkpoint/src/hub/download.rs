@@ -1,16 +1,19 @@
 //! Fetches one blob. It grows as `HASH.incomplete`, and gets its name only once it is verified.
 
 use super::cache::Repository;
-use super::client::{Client, RemoteFile, header};
+use super::client::{Client, RemoteFile, Response, header};
 use crate::Result;
 use crate::error::AtPath;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 const BUFFER_BYTES: usize = 1 << 20;
+const CONNECTIONS: usize = 6;
 /// A download gives up after so many broken connections that brought nothing new.
 const MAX_STALLS: usize = 3;
 
@@ -93,31 +96,88 @@ impl<'a> Partial<'a> {
         Ok(())
     }
 
-    /// Appends one response. The inner error is a connection that ended early.
+    /// Appends what it can. The inner error is a connection that ended early.
     fn receive(&mut self, client: &Client, report: &dyn Fn(u64)) -> Result<io::Result<()>> {
-        let response = client.get(&self.remote.url, self.length)?;
-        let wanted = format!("bytes {}-", self.length);
-        if !header(&response, "content-range").is_some_and(|range| range.starts_with(&wanted)) {
+        let (size, piece) = (self.remote.size, client.hub.piece_bytes);
+        let mut end = if size - self.length > 2 * piece { self.length + piece } else { size };
+        let (response, url) = client.get(&self.remote.url, self.length..end)?;
+        if !starts_at(&response, self.length) {
             self.restart()?;
+            end = size;
         }
-        let mut body = response.into_body().into_reader().take(self.remote.size - self.length);
+        let mut body = response.into_body().into_reader().take(end - self.length);
         let mut buffer = vec![0; BUFFER_BYTES];
-        while self.length < self.remote.size {
+        while self.length < end {
             report(self.length);
-            let bytes = match body.read(&mut buffer) {
+            match body.read(&mut buffer) {
                 Ok(0) => return Ok(Err(io::ErrorKind::UnexpectedEof.into())),
-                Ok(count) => &buffer[..count],
+                Ok(count) => self.append(&buffer[..count])?,
                 Err(cause) => return Ok(Err(cause)),
-            };
-            self.file.write_all(bytes).at(&self.path)?;
-            self.hash.update(bytes);
-            self.length += bytes.len() as u64;
+            }
         }
-        Ok(Ok(()))
+        self.receive_pieces(client, &url, report)
+    }
+
+    /// Fetches the rest over several connections. The pieces are appended in order, so that the
+    /// file is always a start from which any tool can resume.
+    fn receive_pieces(
+        &mut self,
+        client: &Client,
+        url: &str,
+        report: &dyn Fn(u64),
+    ) -> Result<io::Result<()>> {
+        let (size, piece) = (self.remote.size, client.hub.piece_bytes);
+        let starts = (self.length..size).step_by(piece as usize);
+        std::thread::scope(|scope| {
+            let mut workers = starts.map(|start| {
+                scope.spawn(move || fetch_piece(client, url, start..size.min(start + piece)))
+            });
+            let mut under_way: VecDeque<_> = workers.by_ref().take(CONNECTIONS).collect();
+            while let Some(worker) = under_way.pop_front() {
+                let (bytes, outcome) =
+                    worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                self.append(&bytes)?;
+                if outcome.is_err() {
+                    return Ok(outcome);
+                }
+                report(self.length);
+                under_way.extend(workers.next());
+            }
+            Ok(Ok(()))
+        })
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).at(&self.path)?;
+        self.hash.update(bytes);
+        self.length += bytes.len() as u64;
+        Ok(())
     }
 }
 
-fn is_intact(blob: &Path, remote: &RemoteFile) -> Result<bool> {
+/// The bytes that came, and whether those are all.
+fn fetch_piece(client: &Client, url: &str, range: Range<u64>) -> (Vec<u8>, io::Result<()>) {
+    let length = range.end - range.start;
+    let mut bytes = Vec::with_capacity(length as usize);
+    let mut receive = || {
+        let (response, _) = client.get(url, range.clone()).map_err(io::Error::other)?;
+        if !starts_at(&response, range.start) {
+            return Err(io::Error::other("the server sent another range"));
+        }
+        let count = response.into_body().into_reader().take(length).read_to_end(&mut bytes)?;
+        if count as u64 == length { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    };
+    let outcome = receive();
+    (bytes, outcome)
+}
+
+fn starts_at(response: &Response, start: u64) -> bool {
+    header(response, "content-range")
+        .is_some_and(|range| range.starts_with(&format!("bytes {start}-")))
+}
+
+/// Whether the file is there, with the hub's size and hash.
+pub(super) fn is_intact(blob: &Path, remote: &RemoteFile) -> Result<bool> {
     let (Ok(file), mut hash) = (File::open(blob), Hash::new(remote)) else { return Ok(false) };
     Ok(hash_file(&file, blob, &mut hash)? == remote.size && hash.matches(&remote.blob))
 }

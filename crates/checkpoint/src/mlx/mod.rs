@@ -67,6 +67,12 @@ impl<'a> Export<'a> {
         progress: &dyn Fn(Progress) -> ControlFlow<()>,
     ) -> Result<()> {
         let source = self.package.path();
+        if self.package.is_gguf() {
+            return Err(Error::file(
+                source,
+                "is GGUF, which runs as it is; to quantize, start from the original model",
+            ));
+        }
         if self.package.is_quantized() {
             return Err(Error::file(source, "is already quantized; start from the original model"));
         }

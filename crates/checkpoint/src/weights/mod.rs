@@ -10,7 +10,7 @@ pub(crate) use stored::plane_layout;
 
 use crate::quantization::Declared;
 use crate::random::GgufMix;
-use crate::tensors::Tensor;
+use crate::tensors::Entry;
 use crate::{Error, Result, random};
 use kiln_program::{FloatType, Format, Matrix, Vector};
 use std::cell::RefCell;
@@ -24,7 +24,7 @@ pub(crate) struct Store {
     pub declared: Declared,
     pub gguf_mix: Option<GgufMix>,
     /// `None` for a bare shape.
-    pub tensors: Option<BTreeMap<String, Tensor>>,
+    pub tensors: Option<BTreeMap<String, Entry>>,
 }
 
 /// A canonical tensor that a family has read.
@@ -99,7 +99,7 @@ impl<'a> Weights<'a> {
     }
 
     pub fn shape(&self, name: &str) -> Option<&'a [usize]> {
-        self.find(name).map(|tensor| tensor.shape.as_slice())
+        self.find(name).map(Entry::shape)
     }
 
     /// Whether the weights are drawn at random, so that any tensor can be had.
@@ -107,9 +107,14 @@ impl<'a> Weights<'a> {
         self.store.tensors.is_none()
     }
 
+    /// Whether this is a bare shape whose config says that it is published as gpt-oss is.
+    pub fn draws_mxfp4_blocks(&self) -> bool {
+        self.is_random() && self.store.declared.mxfp4_blocks
+    }
+
     /// Accepts the tensors of that name, or under it, as extras that the model has no use for.
     pub fn ignore(&self, name: &str) {
-        self.record.borrow_mut().used.extend(self.under(name).map(|tensor| tensor.name.clone()));
+        self.record.borrow_mut().used.extend(self.under(name).cloned());
     }
 
     /// The `weight` of a module, with its `scales` and `biases` if it is quantized. All but the
@@ -126,10 +131,11 @@ impl<'a> Weights<'a> {
             let mixed = self.store.gguf_mix.map(|mix| mix.format(&module.stored_prefix, columns));
             random::matrix(&module.stored_name("weight"), shape, mixed.unwrap_or(format))?
         } else if module.has("scales") {
-            let (codes, scales) = (module.take("weight")?, module.take("scales")?);
-            stored::quantized(codes, scales, || module.take("biases"), shape, declared)?
+            let (codes, scales) =
+                (module.take("weight")?.stored()?, module.take("scales")?.stored()?);
+            stored::quantized(codes, scales, || module.take("biases")?.stored(), shape, declared)?
         } else {
-            stored::floats(module.take("weight")?, shape)?
+            stored::whole(module.take("weight")?, shape)?
         };
         module.define_matrix("", shape, &matrix);
         Ok(matrix)
@@ -140,7 +146,7 @@ impl<'a> Weights<'a> {
         let matrix = if self.is_random() {
             random::matrix(&self.stored_name(name), shape, Format::Float(FloatType::Bf16))?
         } else {
-            stored::floats(self.take(name)?, shape)?
+            stored::whole(self.take(name)?, shape)?
         };
         self.define_floats(name, shape, &matrix);
         Ok(matrix)
@@ -148,7 +154,10 @@ impl<'a> Weights<'a> {
 
     /// `NAME_blocks` and `NAME_scales`, which is how gpt-oss is published.
     pub fn mxfp4_blocks(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
-        let part = |suffix| self.take(&format!("{name}_{suffix}"));
+        if self.is_random() {
+            return random::matrix(&self.stored_name(name), shape, Format::Mxfp4);
+        }
+        let part = |suffix| self.take(&format!("{name}_{suffix}"))?.stored();
         stored::mxfp4_blocks(part("blocks")?, part("scales")?, shape)
     }
 
@@ -186,7 +195,7 @@ impl<'a> Weights<'a> {
     }
 
     pub fn define_vector(&self, name: &str, shape: &[usize], vector: &Vector) {
-        let float = self.find(name).and_then(|tensor| tensor.float_type().ok());
+        let float = self.find(name).and_then(|entry| entry.stored().ok()?.float_type().ok());
         self.define(name, shape, Content::Vector(vector.clone(), float));
     }
 
@@ -207,7 +216,7 @@ impl<'a> Weights<'a> {
             0 => String::new(),
             count => format!("(and {count} more) "),
         };
-        let problem = format!("{others}is not used by the model that config.json describes");
+        let problem = format!("{others}is not used by the model that the config describes");
         Err(Error::tensor(first, problem))
     }
 
@@ -217,21 +226,24 @@ impl<'a> Weights<'a> {
         }
     }
 
-    fn take(&self, name: &str) -> Result<&'a Tensor> {
+    fn take(&self, name: &str) -> Result<&'a Entry> {
         let missing = || Error::tensor(&self.stored_name(name), "is missing from the weight files");
-        let tensor = self.find(name).ok_or_else(missing)?;
-        self.record.borrow_mut().used.insert(tensor.name.clone());
-        Ok(tensor)
+        let entry = self.find(name).ok_or_else(missing)?;
+        self.record.borrow_mut().used.insert(self.stored_name(name));
+        Ok(entry)
     }
 
-    fn find(&self, name: &str) -> Option<&'a Tensor> {
+    fn find(&self, name: &str) -> Option<&'a Entry> {
         self.store.tensors.as_ref()?.get(&self.stored_name(name))
     }
 
-    fn under(&self, name: &str) -> impl Iterator<Item = &'a Tensor> {
-        let range = names_below(&self.stored_name(name));
-        let below = self.store.tensors.as_ref().map(|tensors| tensors.range(range));
-        self.find(name).into_iter().chain(below.into_iter().flatten().map(|(_, tensor)| tensor))
+    /// The full names of the tensors of that name, or under it.
+    fn under(&self, name: &str) -> impl Iterator<Item = &'a String> {
+        let name = self.stored_name(name);
+        let within = |tensors: &'a BTreeMap<String, Entry>| {
+            tensors.get_key_value(&name).into_iter().chain(tensors.range(names_below(&name)))
+        };
+        self.store.tensors.as_ref().map(within).into_iter().flatten().map(|(name, _)| name)
     }
 
     fn stored_name(&self, name: &str) -> String {

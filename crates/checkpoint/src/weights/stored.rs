@@ -1,6 +1,6 @@
 //! Checks stored tensors against the shape that a family expects, and makes weights of them.
 
-use crate::tensors::{Tensor, dtype_of};
+use crate::tensors::{Entry, Tensor, dtype_of};
 use crate::{Error, Quantization, Result};
 use kiln_program::{FloatType, Format, Matrix, Plane, Vector};
 use safetensors::Dtype;
@@ -8,16 +8,22 @@ use std::ops::Range;
 
 const CONFIG: &str = "config.json";
 
-pub(super) fn vector(tensor: &Tensor, shape: &[usize]) -> Result<Vector> {
-    let vector = bounds(tensor, shape)?;
+pub(super) fn vector(entry: &Entry, shape: &[usize]) -> Result<Vector> {
+    let vector = bounds(entry, shape)?;
     if vector.iter().any(|number| number.is_infinite()) {
-        return Err(Error::tensor(&tensor.name, "holds an infinity, so its file is corrupt"));
+        return Err(Error::tensor(entry.name(), "holds an infinity, so its file is corrupt"));
     }
     Ok(vector)
 }
 
 /// Numbers that may be infinite.
-pub(super) fn bounds(tensor: &Tensor, shape: &[usize]) -> Result<Vector> {
+pub(super) fn bounds(entry: &Entry, shape: &[usize]) -> Result<Vector> {
+    let tensor = match entry {
+        Entry::Stored(tensor) => tensor,
+        Entry::Prepared(tensor) => {
+            return tensor.expect_shape(shape).and_then(|()| Ok(tensor.numbers()?.into()));
+        }
+    };
     let float = tensor.float_type()?;
     tensor.expect_shape(shape, CONFIG)?;
     let count = shape.iter().product();
@@ -30,20 +36,35 @@ pub(super) fn bounds(tensor: &Tensor, shape: &[usize]) -> Result<Vector> {
     Ok(vector)
 }
 
-pub(super) fn integers(tensor: &Tensor) -> Result<Vec<usize>> {
+pub(super) fn integers(entry: &Entry) -> Result<Vec<usize>> {
+    let tensor = entry.stored()?;
     let size = tensor.dtype.bitsize().div_ceil(8);
     let mut bytes = vec![0; tensor.shape.iter().product::<usize>() * size];
     tensor.read(0, &mut bytes)?;
     let is_integer = matches!(tensor.dtype, Dtype::I32 | Dtype::U32 | Dtype::I64 | Dtype::U64);
     if !is_integer {
         // Some converters cast every tensor to the model's float type.
-        return Ok(vector(tensor, &tensor.shape)?.iter().map(|&number| number as usize).collect());
+        return Ok(vector(entry, &tensor.shape)?.iter().map(|&number| number as usize).collect());
     }
     let number = |bytes: &[u8]| bytes.iter().rfold(0, |high, &byte| high << 8 | usize::from(byte));
     Ok(bytes.chunks(size).map(number).collect())
 }
 
-pub(super) fn floats(tensor: &Tensor, shape: &[usize]) -> Result<Matrix> {
+/// A matrix that is one tensor.
+pub(super) fn whole(entry: &Entry, shape: &[usize]) -> Result<Matrix> {
+    let tensor = match entry {
+        Entry::Stored(tensor) => tensor,
+        Entry::Prepared(tensor) => {
+            tensor.expect_shape(shape)?;
+            if shape.last() != Some(&tensor.matrix.columns()) {
+                return Err(Error::tensor(
+                    entry.name(),
+                    format!("does not have the shape {shape:?}"),
+                ));
+            }
+            return Ok(tensor.matrix.clone().finite());
+        }
+    };
     let format = Format::Float(tensor.float_type()?);
     tensor.expect_shape(shape, CONFIG)?;
     lazy(vec![tensor.clone()], shape, format)
@@ -58,6 +79,7 @@ pub(super) fn quantized<'a>(
 ) -> Result<Matrix> {
     let undeclared = "is quantized, but config.json has no `quantization`";
     let declared = declared.ok_or_else(|| Error::tensor(&codes.name, undeclared))?;
+    let declared = declared.as_shaped(codes.shape.last(), scales.shape.last(), shape.last());
     let mut planes = vec![codes.clone(), scales.clone()];
     let mut format = declared.format(FloatType::Bf16);
     if let Format::Affine { scale_type, .. } = &mut format {

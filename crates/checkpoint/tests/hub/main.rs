@@ -1,6 +1,8 @@
+mod gguf;
 mod mock;
+mod published;
 
-use kiln_checkpoint::hub::Hub;
+use kiln_checkpoint::hub::{Connection, Hub};
 use kiln_checkpoint::{Progress, Result};
 use mock::{MODEL, MockHub};
 use std::cell::Cell;
@@ -42,10 +44,15 @@ impl Setup {
         let cache = tempfile::tempdir().unwrap();
         let hub = Hub {
             cache: cache.path().into(),
-            endpoint: mock.endpoint.clone(),
-            token: None,
+            lm_studio: vec![cache.path().join("lm-studio")],
+            ollama: cache.path().join("ollama"),
+            connection: Connection {
+                endpoint: mock.endpoint.clone(),
+                token: None,
+                timeout: Duration::from_secs(60),
+                piece_bytes: 1 << 20,
+            },
             offline: false,
-            timeout: Duration::from_secs(60),
             screen: |_| Ok(()),
         };
         Self { mock, hub, _cache: cache }
@@ -90,7 +97,7 @@ fn takes_only_what_is_needed_into_hugging_faces_layout() {
     assert!(fs::read_link(folder.join(SHARDS[0])).unwrap().starts_with("../../blobs"));
     let listed = setup.hub.list().unwrap();
     assert_eq!(
-        listed.iter().map(|model| (&*model.name, &model.folder)).collect::<Vec<_>>(),
+        listed.iter().map(|model| (&*model.name, &model.path)).collect::<Vec<_>>(),
         [(MODEL, &folder)]
     );
 }
@@ -202,7 +209,7 @@ fn a_gated_model_needs_the_token_and_the_store_never_sees_it() {
     let mut setup = Setup::new();
     setup.mock.state().gate = Some("secret".into());
     setup.assert_fails(MODEL, "gated");
-    setup.hub.token = Some("secret".into());
+    setup.hub.connection.token = Some("secret".into());
     setup.assert_resolves_whole();
     let state = setup.mock.state();
     assert!(
@@ -221,9 +228,9 @@ fn what_cannot_be_had_gets_its_cause() {
     for name in ["model", "./model", "owner/model@../..", "/no/such/folder"] {
         setup.assert_fails(name, "no such folder");
     }
-    setup.hub.screen = |config| Err(config.error("model_type", "is unknown"));
+    setup.hub.screen = |outline| Err(outline.config().error("model_type", "is unknown"));
     setup.assert_fails(MODEL, "`model_type` is unknown");
     assert_eq!(setup.mock.transfers(SHARDS[0]), [0; 0]);
     setup.mock.state().files.retain(|name, _| name.ends_with(".gguf"));
-    setup.assert_fails(MODEL, "only GGUF");
+    setup.assert_fails(MODEL, "is no GGUF file");
 }

@@ -19,6 +19,8 @@ pub struct State {
     pub cut_at: Option<usize>,
     pub ignores_ranges: bool,
     pub corrupts: bool,
+    /// What the hub sends, last first, before it answers properly. Nothing is a silence.
+    pub hiccups: Vec<&'static str>,
     pub requests: Vec<Request>,
 }
 
@@ -28,6 +30,7 @@ pub struct Request {
     pub path: String,
     pub token: Option<String>,
     pub start: usize,
+    pub end: Option<usize>,
 }
 
 pub struct MockHub {
@@ -78,7 +81,7 @@ impl State {
             return refuse(401, "GatedRepo");
         }
         let bytes = &self.files[name];
-        if name.ends_with(".safetensors") {
+        if name.ends_with(".safetensors") || name.ends_with(".gguf") {
             let (tag, size) = (hex(&Sha256::digest(bytes)), bytes.len());
             let headers = format!(
                 "Location: {store}/store/{name}\r\n\
@@ -97,18 +100,17 @@ impl State {
         }
         let mut bytes = self.files[&request.path["/store/".len()..]].clone();
         bytes[0] ^= u8::from(self.corrupts);
-        let (start, size) = (if self.ignores_ranges { 0 } else { request.start }, bytes.len());
-        let mut response = match start {
-            0 => reply(request, 200, "ETag: \"the-store's-own\"\r\n", &bytes),
-            _ => reply(
-                request,
-                206,
-                &format!("Content-Range: bytes {start}-{}/{size}\r\n", size - 1),
-                &bytes[start..],
-            ),
+        let size = bytes.len();
+        let (mut response, end) = match request.end.filter(|_| !self.ignores_ranges) {
+            None => (reply(request, 200, "ETag: \"the-store's-own\"\r\n", &bytes), size),
+            Some(end) => {
+                let range =
+                    format!("Content-Range: bytes {}-{}/{size}\r\n", request.start, end - 1);
+                (reply(request, 206, &range, &bytes[request.start..end]), end)
+            }
         };
         if let Some(cut) = self.cut_at {
-            response.truncate(response.len() - (size - cut));
+            response.truncate(response.len() - end.saturating_sub(cut.max(request.start)));
         }
         response
     }
@@ -121,12 +123,25 @@ fn listen(
     let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), state.clone());
     let address = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
+        let mut silent = Vec::new();
         for mut stream in listener.incoming().flatten() {
             let (request, mut state) = (read_request(&stream), state.lock().unwrap());
-            let response = answer(&state, &request);
+            let hiccup = state.hiccups.pop();
+            if hiccup == Some("") {
+                silent.push(stream);
+                continue;
+            }
+            let response = hiccup.map_or_else(
+                || answer(&state, &request),
+                |head| {
+                    format!("HTTP/1.1 {head}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+                        .into()
+                },
+            );
             state.requests.push(request);
             drop(state);
-            stream.write_all(&response).unwrap();
+            // A client that wants only a header hangs up early.
+            _ = stream.write_all(&response);
         }
     });
     address
@@ -143,7 +158,9 @@ fn read_request(stream: &TcpStream) -> Request {
             }
             ["authorization:", "Bearer", token] => request.token = Some(token.into()),
             ["range:", range] => {
-                request.start = range["bytes=".len()..range.len() - 1].parse().unwrap()
+                let (first, last) = range["bytes=".len()..].split_once('-').unwrap();
+                (request.start, request.end) =
+                    (first.parse().unwrap(), last.parse().ok().map(|last: usize| last + 1));
             }
             _ => {}
         }

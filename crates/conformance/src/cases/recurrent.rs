@@ -22,9 +22,11 @@ pub fn add(table: &mut Table) {
             format!("delta {key_heads}/{value_heads} x {key_width}/{value_width} over {prompt}");
         // Long spans may be solved in chunks, with matrix operands.
         table.add(name, size, Sensitivity::FloatWeights, move || {
-            delta([key_heads, value_heads], [key_width, value_width], prompt)
+            delta([key_heads, value_heads], [key_width, value_width], prompt, false)
         });
     }
+    let tiled = || delta([2, 6], [64, 32], 20, true);
+    table.add("delta with tiled heads", Size::Small, Sensitivity::FloatWeights, tiled);
 }
 
 fn convolution(channels: usize, taps: usize) -> Result<Trial> {
@@ -42,7 +44,7 @@ fn convolution(channels: usize, taps: usize) -> Result<Trial> {
     Ok(history(network, 70))
 }
 
-fn delta(heads: [usize; 2], widths: [usize; 2], prompt: usize) -> Result<Trial> {
+fn delta(heads: [usize; 2], widths: [usize; 2], prompt: usize, tiled: bool) -> Result<Trial> {
     let ([key_heads, value_heads], [key_width, value_width]) = (heads, widths);
     let mut network = NetworkBuilder::default();
     let p = &mut network.decoder();
@@ -59,6 +61,7 @@ fn delta(heads: [usize; 2], widths: [usize; 2], prompt: usize) -> Result<Trial> 
         // From heads that remember everything to heads that forget at once.
         decay_rate: [0.01, 16.0, 0.3].into_iter().cycle().take(value_heads).collect(),
         decay_bias: random.vector(value_heads, -1.0, 1.0),
+        tiled,
     };
     let output = p.push(op)?;
     p.keep(output);

@@ -93,7 +93,8 @@ fn read_token(
     record: &mut [f32],
 ) {
     let Head { key_width, value_width } = shape;
-    let key_head = head / (op.decay.width / (op.key.width / key_width));
+    let key_heads = op.key.width / key_width;
+    let key_head = if op.tiled { head % key_heads } else { head / (op.decay.width / key_heads) };
     let (key, rest) = record.split_at_mut(key_width);
     let (value, rest) = rest.split_at_mut(shape.padded_width());
     unit_length(pass.kernels, pass.rows(op.key).head(row, key_head, key_width), key);

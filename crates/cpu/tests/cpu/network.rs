@@ -96,6 +96,7 @@ impl Layers<'_> {
             beta: x.columns(2, 2),
             decay_rate: self.random.vector(2, 0.1, 0.02),
             decay_bias: self.random.vector(2, 0.0, 0.5),
+            tiled: false,
         })?;
         self.linear(recalled, WIDTH, Some(x))
     }

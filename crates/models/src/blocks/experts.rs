@@ -86,7 +86,7 @@ impl Experts {
     /// As [`Experts::load`], with biases. Hugging Face's layout alternates the gate's rows with the up's.
     /// It has mxfp4 blocks, or else floats that are stored input first.
     pub fn load_interleaved(&self, module: &Weights, width: usize) -> Result<[Affine; 3]> {
-        if !module.has("gate_up_proj_bias") {
+        if !module.has("gate_up_proj_bias") && !module.draws_mxfp4_blocks() {
             let shapes = self.shapes(width);
             let load =
                 |part: usize| affine(&module.at(GatedMlp::NAMES[part]), &shapes[part], Bias::With);
@@ -94,7 +94,8 @@ impl Experts {
         }
         let (stored, count, inner) = (module.as_stored(), self.count, self.mlp.inner);
         let load = |name: &str, outputs, inputs| -> Result<Affine> {
-            let weight = match stored.has(&format!("{name}_blocks")) {
+            let weight = match stored.has(&format!("{name}_blocks")) || stored.draws_mxfp4_blocks()
+            {
                 true => stored.mxfp4_blocks(name, &[count, outputs, inputs])?,
                 false => stored
                     .float_matrix(name, &[count, inputs, outputs])?

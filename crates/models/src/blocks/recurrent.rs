@@ -52,6 +52,8 @@ pub struct GatedDeltaNet {
     value_width: usize,
     convolution: ShortConvolution,
     inputs: DeltaInputs,
+    /// See [`GatedDelta::tiled`]. llama.cpp's converter puts Qwen3.5's heads in that order.
+    tiled: bool,
     norms: RmsNorms,
 }
 
@@ -74,6 +76,7 @@ impl GatedDeltaNet {
             value_width: config.size("linear_value_head_dim")?,
             convolution,
             inputs,
+            tiled: config.flag("linear_value_heads_tiled")?,
             norms: RmsNorms::plain(eps),
         })
     }
@@ -98,6 +101,7 @@ impl GatedDeltaNet {
                 .map(|log| log.exp())
                 .collect(),
             decay_bias: module.vector("dt_bias", &[value_heads])?,
+            tiled: self.tiled,
         };
         let recalled = p.push(delta)?;
         let norm = self.norms.of_groups(recalled, value_width, &module.at("norm"))?;
@@ -110,7 +114,7 @@ impl GatedDeltaNet {
         let Self { key_heads, value_heads, key_width, value_width, .. } = *self;
         let (keys, values) = (key_heads * key_width, value_heads * value_width);
         let load = |name, outputs| affine(&module.at(name), &[outputs, width], Bias::Without);
-        if self.inputs == DeltaInputs::Apart {
+        if self.inputs == DeltaInputs::Apart || module.has("in_proj_qkv") {
             let (mixed, gate) =
                 (load("in_proj_qkv", 2 * keys + values)?, load("in_proj_z", values)?);
             return Ok([

@@ -27,6 +27,8 @@ pub enum NoTower {
     TextOnly,
     #[error("its checkpoint lacks the vision tower, which mlx-lm drops and mlx-vlm keeps")]
     Weights,
+    #[error("its vision tower has a tensor that Kiln does not know, which the log names")]
+    Unreadable,
     #[error("its vision tower needs a preprocessor_config.json, which the checkpoint lacks")]
     Processor,
     #[error("its tokenizer and chat template do not write the image token of its config.json")]

@@ -114,10 +114,12 @@ fn a_weight_that_is_not_finite_is_named_when_it_is_read() {
 }
 
 #[test]
-fn codes_must_have_the_declared_format() {
+fn codes_have_the_bits_that_their_shapes_imply() {
     let mut fixture = Fixture::named("lfm2_mlx");
-    fixture.config["quantization"]["bits"] = 8.into();
-    assert_mentions(load(&fixture), &["model.embed_tokens.weight", "affine8g64"]);
+    fixture.config["quantization"] = json!({"bits": 8, "group_size": 32});
+    assert!(crate::error_of(&fixture, &load(&fixture).unwrap()) < 1e-3);
+    fixture.tensors.get_mut("model.embed_tokens.weight").unwrap().shape[1] -= 1;
+    assert_mentions(load(&fixture), &["model.embed_tokens.weight", "affine8g32"]);
     fixture.config["quantization"] = Value::Null;
     assert_mentions(load(&fixture), &["model.embed_tokens.weight", "no `quantization`"]);
 }
@@ -137,7 +139,8 @@ fn a_damaged_file_is_named() {
     fs::write(folder.path().join("model.safetensors"), "version https://git-lfs").unwrap();
     assert_mentions(load_folder(folder.path()), &["git lfs pull"]);
     fs::rename(folder.path().join("model.safetensors"), folder.path().join("model.gguf")).unwrap();
-    assert_mentions(load_folder(folder.path()), &["GGUF"]);
+    assert_mentions(load_folder(folder.path()), &["model.gguf", "git lfs pull"]);
+    fs::remove_file(folder.path().join("model.gguf")).unwrap();
     fs::write(folder.path().join("config.json"), "{").unwrap();
     assert_mentions(load_folder(folder.path()), &["config.json", "JSON"]);
 }

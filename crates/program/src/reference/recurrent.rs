@@ -81,7 +81,9 @@ pub(super) fn delta(pass: &Pass, op: &GatedDelta, slots: &mut [Slot], shape: Sta
         let mut output = Vec::new();
         // A head's matrix is kept transposed: one run of `key_width` for each value column.
         for (head, matrix) in state.chunks_mut(value_width * key_width).enumerate() {
-            let start = head / (value_heads / key_heads) * key_width;
+            let key_head =
+                if op.tiled { head % key_heads } else { head / (value_heads / key_heads) };
+            let start = key_head * key_width;
             let query = unit_length(&queries[start..][..key_width]);
             let key = unit_length(&keys[start..][..key_width]);
             let decay = (-op.decay_rate[head] * softplus(decays[head] + op.decay_bias[head])).exp();

@@ -113,6 +113,7 @@ fn recurrent(p: &mut Builder, h: Value) -> Result<Value> {
         beta: h.columns(3 * WIDTH + 1, 1),
         decay_rate: random.vector(1, 0.02, 0.0),
         decay_bias: random.vector(1, 0.0, 0.0),
+        tiled: false,
     })
 }
 
