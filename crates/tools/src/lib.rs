@@ -38,7 +38,7 @@ pub fn host_ceiling(options: &LoadOptions) -> u64 {
 
 /// Whether `name` is a lone config file, which stands for that shape with random weights.
 pub fn is_shape(name: &str) -> bool {
-    Path::new(name).is_file()
+    Path::new(name).is_file() && !kiln_checkpoint::gguf::is_gguf(name.as_ref())
 }
 
 fn checkpoint_or_shape(name: &str, progress: &dyn Fn(Progress)) -> Result<Package> {
