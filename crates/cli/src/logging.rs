@@ -1,17 +1,26 @@
 //! Sends Kiln's log lines to standard error.
 
+use crate::log_queue::LogQueue;
 use std::fmt;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
-pub fn start(verbose: bool) {
+/// A server's lines go through a [`LogQueue`], which is emptied when it is dropped.
+pub fn start(verbose: bool, is_server: bool) -> Option<LogQueue> {
+    let queue = is_server.then(LogQueue::start).flatten();
+    let writer = match &queue {
+        Some(queue) => BoxMakeWriter::new(queue.writer()),
+        None => BoxMakeWriter::new(std::io::stderr),
+    };
     let ours = Targets::new().with_target("kiln", if verbose { Level::DEBUG } else { Level::INFO });
-    let lines = tracing_subscriber::fmt::layer().event_format(Plain).with_writer(std::io::stderr);
+    let lines = tracing_subscriber::fmt::layer().event_format(Plain).with_writer(writer);
     tracing_subscriber::registry().with(lines).with(ours).init();
+    queue
 }
 
 /// The message alone, or behind `warning:` or `error:`.

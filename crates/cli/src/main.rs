@@ -3,6 +3,7 @@
 mod commands;
 mod input;
 mod load;
+mod log_queue;
 mod logging;
 mod progress;
 
@@ -10,6 +11,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 use commands::{bench, doctor, hub, perplexity, quantize, run, serve, transcribe};
 use std::io::{self, Write};
 use std::process::ExitCode;
+
+/// Lets a request be charged for what its grammar really holds.
+#[global_allocator]
+static ALLOCATOR: kiln_runtime::MeteredAllocator = kiln_runtime::MeteredAllocator;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -61,7 +66,7 @@ fn main() -> ExitCode {
     spare_vulkan_the_display();
     let_metal_finish_long_work();
     let cli = Cli::parse();
-    logging::start(cli.verbose);
+    let log = logging::start(cli.verbose, matches!(cli.command, Command::Serve(_)));
     let outcome = match cli.command {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
@@ -74,6 +79,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::main(args),
         Command::Completions { shell } => completions(shell),
     };
+    drop(log);
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has what it wanted.

@@ -93,6 +93,11 @@ impl Engine {
         Ok(self.submit_all(vec![(request, sink)])?.remove(0))
     }
 
+    /// Whether [`crate::Prompt::snapshot_points`] are worth finding.
+    pub fn uses_snapshots(&self) -> bool {
+        self.0.rules.uses_snapshots
+    }
+
     /// For requests whose unread events may take about so many bytes.
     pub fn backlog(&self, bytes: usize) -> Backlog {
         Backlog::new(bytes, &self.0.mailbox)

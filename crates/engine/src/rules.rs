@@ -14,6 +14,7 @@ pub(crate) struct Rules {
     programs: usize,
     media_rows: usize,
     reads_source: bool,
+    pub uses_snapshots: bool,
 }
 
 /// Refuses the prompt, with a formatted message, unless the condition holds.
@@ -42,6 +43,7 @@ impl Rules {
             programs: network.programs.len(),
             media_rows: capacity.media_rows,
             reads_source: Layout::new(network, limits).sources(capacity).is_some(),
+            uses_snapshots: Layout::new(network, limits).needs_snapshots(),
         }
     }
 

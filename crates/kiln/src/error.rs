@@ -32,6 +32,15 @@ pub enum Error {
     /// Too many requests are waiting. A later one may succeed.
     #[error("too many requests are waiting; try again shortly")]
     Busy,
+    /// The request needs more memory than one may have.
+    #[error("the request needs at least {needed} bytes of memory, and the limit is {limit}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The bytes that it had asked for when it was refused.
+        needed: u64,
+        /// The most that a request may hold.
+        limit: u64,
+    },
     /// This request failed while it ran. Others are not affected.
     #[error("{0}")]
     Failed(String),

@@ -4,19 +4,24 @@ use crate::{Error, Event, FinishReason, Result, ScoredToken, Update, Usage};
 use futures_channel::mpsc::{UnboundedReceiver, unbounded};
 use futures_util::StreamExt;
 use kiln_chat::{ReplyEnd, ReplyEvent, ReplyParser};
-use kiln_engine::{self as engine, Engine, Finish, Generated, Logprobs, Request, Sink, Ticket};
+use kiln_engine::{
+    self as engine, Backlog, Engine, Finish, Generated, Logprobs, Request, Sink, Ticket,
+};
 use kiln_program::TokenId;
+use kiln_runtime::Charge;
 use std::collections::VecDeque;
 
 /// Replies that are being generated. Dropping it stops them.
 ///
 /// Iterating blocks; async code calls [`Generation::next_update`]. Either ends once every choice
-/// has finished, or after one error.
+/// has finished, or after one error. Replies that are not read pause after some thousands of tokens.
 #[must_use = "dropping a generation stops it"]
 pub struct Generation {
     choices: Vec<Choice>,
     events: UnboundedReceiver<(usize, engine::Event)>,
+    backlog: Backlog,
     ready: VecDeque<Update>,
+    _charge: Charge,
     /// Keeps the engine running even if the model is dropped first.
     engine: Engine,
 }
@@ -32,31 +37,46 @@ struct Choice {
 }
 
 impl Generation {
-    pub(crate) fn start(engine: &Engine, work: Vec<(Request, ReplyParser)>) -> Result<Self> {
-        let (sender, events) = unbounded();
+    pub(crate) fn start(
+        engine: &Engine,
+        work: Vec<(Request, ReplyParser)>,
+        backlog_bytes: usize,
+        charge: Charge,
+    ) -> Result<Self> {
+        let ((sender, events), backlog) = (unbounded(), engine.backlog(backlog_bytes));
         let (mut choices, mut requests) = (Vec::new(), Vec::new());
         for (index, (request, parser)) in work.into_iter().enumerate() {
             choices.push(Choice::new(&request, parser));
             let sender = sender.clone();
             // Sending fails only once the generation is dropped, which also cancels the request.
             let sink: Sink = Box::new(move |event| drop(sender.unbounded_send((index, event))));
-            requests.push((request, sink));
+            requests.push((Request { backlog: Some(backlog.clone()), ..request }, sink));
         }
         for (choice, ticket) in choices.iter_mut().zip(engine.submit_all(requests)?) {
             choice.ticket = Some(ticket);
         }
-        Ok(Self { choices, events, ready: VecDeque::new(), engine: engine.clone() })
+        Ok(Self {
+            choices,
+            events,
+            backlog,
+            ready: VecDeque::new(),
+            _charge: charge,
+            engine: engine.clone(),
+        })
     }
 
     /// Waits for the next update. It works on any executor, and loses nothing if it is cancelled.
     pub async fn next_update(&mut self) -> Option<Result<Update>> {
         while self.ready.is_empty() && self.choices.iter().any(|choice| choice.ticket.is_some()) {
-            let outcome = match self.events.next().await {
-                Some((choice, event)) => self.choices[choice].take(event).map(|events| {
-                    self.ready.extend(events.into_iter().map(|event| Update { choice, event }));
-                }),
-                None => Err(self.engine.health().err().unwrap_or(engine::Stopped::Shutdown).into()),
-            };
+            let outcome =
+                match self.events.next().await.inspect(|(_, event)| self.backlog.read(event)) {
+                    Some((choice, event)) => self.choices[choice].take(event).map(|events| {
+                        self.ready.extend(events.into_iter().map(|event| Update { choice, event }));
+                    }),
+                    None => {
+                        Err(self.engine.health().err().unwrap_or(engine::Stopped::Shutdown).into())
+                    }
+                };
             if let Err(error) = outcome {
                 self.choices.clear();
                 return Some(Err(error));

@@ -1,5 +1,6 @@
 //! One device and one memory ceiling for any number of models.
 
+use crate::disk_cache::Keyed;
 use crate::load::{self, Blueprint, Workload};
 use crate::{HostOptions, LoadError, LoadOptions, MemoryPlan, Model, Progress};
 use kiln_checkpoint::Package;
@@ -33,6 +34,8 @@ pub struct LoadPlan {
     pub(crate) name: String,
     pub(crate) package: Package,
     pub(crate) draft: Option<Package>,
+    /// For the model and its draft model.
+    pub(crate) disk: [Option<Keyed>; 2],
     pub(crate) blueprint: Blueprint,
     pub(crate) plan: kiln_runtime::Plan,
 }
@@ -149,10 +152,13 @@ impl Host {
         options.check()?;
         let package = load::open(name, progress)?;
         let built = load::build(&package, options)?;
+        let cache = options.disk_cache.as_ref().filter(|_| built.speech.is_none());
+        let own = Keyed::new(cache, name, &package);
         let (drafting, draft) = load::drafting(&built, options, progress)?;
+        let disk = [own, draft.as_ref().and_then(|draft| Keyed::new(cache, name, draft))];
         let blueprint = Blueprint { built, drafting, options: options.clone(), workload };
         let plan = blueprint.plan(&self.0, beside())?;
-        Ok(LoadPlan { name: name.into(), package, draft, blueprint, plan })
+        Ok(LoadPlan { name: name.into(), package, draft, disk, blueprint, plan })
     }
 }
 

@@ -25,9 +25,12 @@
 
 #![deny(missing_docs)]
 
+mod accounting;
+mod disk_cache;
 mod error;
 mod event;
 mod generation;
+mod guided;
 mod host;
 mod load;
 mod memory_plan;
@@ -37,6 +40,8 @@ mod requests;
 mod speech;
 mod vision;
 
+pub use accounting::request_bytes;
+pub use disk_cache::DiskCache;
 pub use error::{Error, Result};
 pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;
@@ -44,7 +49,9 @@ pub use host::{Host, LoadPlan};
 pub use kiln_chat::{
     ChatOptions, Message, OutputFormat, Part, PromptEnd, Role, Tool, ToolCall, ToolChoice,
 };
-pub use kiln_engine::{InvalidSampling, Occupancy, Sampling, ScoredToken, Stats, Usage};
+pub use kiln_engine::{
+    DiskStats, DiskUsage, InvalidSampling, Occupancy, Sampling, ScoredToken, Stats, Usage,
+};
 pub use kiln_speech::{
     Language, Segment, SpeechEvent, Timestamps, TranscribeOptions, Transcript, Word,
 };

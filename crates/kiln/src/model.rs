@@ -8,16 +8,17 @@ use crate::{
 };
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
 use kiln_checkpoint::Generation as Defaults;
-use kiln_engine::Engine;
+use kiln_engine::{DiskModel, Engine};
 use kiln_models::Model as Built;
 use kiln_models::vision::NoTower;
+use kiln_runtime::Account;
 use kiln_speech::Transcriber;
 use std::fmt;
 use std::sync::Arc;
 
 /// A model that is ready to serve. Clones share it, and dropping the last one frees its memory.
 #[derive(Clone)]
-pub struct Model(pub(crate) Arc<Loaded>);
+pub struct Model(pub(crate) Arc<Loaded>, pub(crate) Account);
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -31,6 +32,7 @@ pub(crate) struct Loaded {
     sampling: Sampling,
     pub host: Host,
     pub engine: Engine,
+    pub disk: Option<DiskModel>,
     pub tokenizer: Tokenizer,
     /// A missing or broken template fails only chats.
     pub template: kiln_chat::Result<ChatTemplate>,
@@ -83,7 +85,7 @@ impl Model {
 
     pub(crate) fn start(
         host: &Host,
-        LoadPlan { name, package, draft, mut blueprint, plan }: LoadPlan,
+        LoadPlan { name, package, draft, disk, mut blueprint, plan }: LoadPlan,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Self, LoadError> {
         let runtime = host.runtime();
@@ -104,7 +106,9 @@ impl Model {
             reserved = blueprint.reserve(runtime, blueprint.plan(runtime, runtime.loaded())?)?;
         }
         let sampling = default_sampling(package.generation())?;
-        let (engine, started) = blueprint.start(runtime, reserved, progress)?;
+        let shares = disk.each_ref().map(|keyed| Some(keyed.as_ref()?.share.clone()));
+        let (engine, started) = blueprint.start(runtime, reserved, &shares, progress)?;
+        disk.iter().flatten().try_for_each(|keyed| keyed.check_unchanged())?;
 
         let (built, plan) = (&blueprint.built, MemoryPlan::from(&started));
         let vocabulary = built.network.vocabulary();
@@ -125,6 +129,7 @@ impl Model {
             takes_images: built.vision.is_ok(),
             transcribes: built.speech.is_some(),
         };
+        tokenizer.remember(2 * plan.context_length);
         let guides = Guides::new(&tokenizer, vocabulary, &end_tokens);
         let vision = Vision::new(built, plan.breakdown.ceiling.bytes - plan.breakdown.beside_bytes);
         let transcriber =
@@ -136,6 +141,7 @@ impl Model {
             sampling,
             host: host.clone(),
             engine,
+            disk: shares[0].clone(),
             tokenizer,
             template,
             guides,
@@ -143,7 +149,7 @@ impl Model {
             transcriber,
             vision,
         };
-        Ok(Self(Arc::new(loaded)))
+        Ok(Self(Arc::new(loaded), Account::default()))
     }
 
     /// What was loaded, and what it can do.
@@ -189,7 +195,8 @@ impl Model {
     /// The ids of `text`, and if asked those that the model wants around it, such as a start token.
     pub fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let tokenizer = &self.0.tokenizer;
-        Ok(if add_special_tokens { tokenizer.encode(text) } else { tokenizer.encode_bare(text) }?)
+        let encode = if add_special_tokens { Tokenizer::encode } else { Tokenizer::encode_bare };
+        Ok(self.read_text(|| encode(tokenizer, text))?.0)
     }
 
     /// The text of `tokens`, control tokens included.

@@ -1,6 +1,6 @@
 //! How to load a model, and how to generate with it.
 
-use crate::{Error, LoadError, Result, Sampling};
+use crate::{DiskCache, Error, LoadError, Result, Sampling};
 use kiln_program::KvFormat;
 use kiln_runtime::{DeviceKind, DeviceOptions};
 use std::fmt;
@@ -33,6 +33,8 @@ pub struct LoadOptions {
     pub reserved_under: fn(u64) -> u64,
     /// How keys and values are stored.
     pub kv_cache: KvCache,
+    /// Keeps the prefix cache on disk too, so that it outlasts the model. None by default.
+    pub disk_cache: Option<DiskCache>,
     /// What drafts tokens for the model to check.
     pub speculation: Speculation,
     /// Leaves out a multimodal checkpoint's vision tower.
@@ -53,6 +55,7 @@ impl Default for LoadOptions {
             reserved_memory: 0,
             reserved_under: |_| 0,
             kv_cache: KvCache::default(),
+            disk_cache: None,
             speculation: Speculation::default(),
             text_only: false,
             disabled_kernels: Vec::new(),
@@ -215,6 +218,8 @@ pub struct GenerateOptions {
     pub logprobs: Option<usize>,
     /// The same for the tokens of the prompt.
     pub prompt_logprobs: Option<usize>,
+    /// Requests share cached prefixes, in memory and on disk, only if their salts are equal.
+    pub cache_salt: Option<String>,
 }
 
 impl Default for GenerateOptions {
@@ -230,6 +235,7 @@ impl Default for GenerateOptions {
             ignore_end_tokens: false,
             logprobs: None,
             prompt_logprobs: None,
+            cache_salt: None,
         }
     }
 }

@@ -1,14 +1,17 @@
 //! Turns chats and prompts into the engine's requests.
 
+use crate::accounting::{choice_bytes, conversation_bytes, kept_tool_bytes};
+use crate::guided::Guided;
 use crate::{
     ChatOptions, Error, GenerateOptions, Generation, Message, Model, OutputFormat, Part, Prompt,
     Result, vision,
 };
-use kiln_chat::{Guide, ReplyParser, ReplyPlan};
-use kiln_engine::{self as engine, Constraint, Request};
+use kiln_chat::{ReplyParser, ReplyPlan};
+use kiln_engine::{self as engine, ContentHash, Request};
 use kiln_program::{Random, TokenId};
+use kiln_runtime::Charge;
+use sha2::{Digest, Sha256};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 
 impl Model {
     /// Starts the reply to a conversation. This blocks while it renders the prompt, decodes its
@@ -25,7 +28,7 @@ impl Model {
             parts.filter_map(|part| if let Part::Text(text) = part { Some(&**text) } else { None });
         self.refuse_far_too_long(&texts.collect::<Vec<_>>())?;
         let vision = vision::needed_for(messages, &self.0.vision)?;
-        let rendered = self.render(messages, chat)?;
+        let (rendered, reading) = self.render(messages, chat, self.0.engine.uses_snapshots())?;
         let prompt = match vision {
             Some(vision) => {
                 let expanded = vision.expand(&rendered, &self.0.tokenizer)?;
@@ -36,7 +39,8 @@ impl Model {
                 ..token_ids(&rendered.tokens).into()
             },
         };
-        self.generate(vec![(prompt, rendered.plan)], options)
+        drop((rendered.text, rendered.tokens, reading));
+        self.generate(vec![(prompt, rendered.plan)], options, kept_tool_bytes(chat))
     }
 
     /// Starts continuing each prompt, with no chat template. It blocks and fails as
@@ -48,6 +52,7 @@ impl Model {
         options: &GenerateOptions,
     ) -> Result<Generation> {
         self.refuse_speech_model()?;
+        let mut prepared = self.account().charge(0)?;
         let prepare = |prompt: &Prompt| {
             let tokens = match prompt {
                 Prompt::Tokens(tokens) => tokens.clone(),
@@ -56,24 +61,34 @@ impl Model {
                     self.tokenize(text, true)?
                 }
             };
+            prepared.resize(prepared.bytes() + size_of_val(&*tokens))?;
             let plan = ReplyPlan::completion(&self.0.tokenizer, &tokens, format.clone());
             Ok((token_ids(&tokens).into(), plan))
         };
-        self.generate(prompts.iter().map(prepare).collect::<Result<_>>()?, options)
+        self.generate(prompts.iter().map(prepare).collect::<Result<_>>()?, options, 0)
     }
 
     /// The prompt that [`Model::chat`] would give the model, however long it is.
     pub fn chat_tokens(&self, messages: &[Message], chat: &ChatOptions) -> Result<Vec<u32>> {
         self.refuse_speech_model()?;
         let vision = vision::needed_for(messages, &self.0.vision)?;
-        let rendered = self.render(messages, chat)?;
+        let (rendered, _reading) = self.render(messages, chat, false)?;
         let Some(vision) = vision else { return Ok(rendered.tokens) };
         let expanded = vision.expand(&rendered, &self.0.tokenizer)?;
         Ok(expanded.tokens.iter().map(|token| token.0).collect())
     }
 
-    fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<kiln_chat::Prompt> {
-        Ok(self.0.template.as_ref().map_err(Clone::clone)?.prompt(messages, chat)?)
+    fn render(
+        &self,
+        messages: &[Message],
+        chat: &ChatOptions,
+        wants_snapshots: bool,
+    ) -> Result<(kiln_chat::Prompt, Charge)> {
+        let template = self.0.template.as_ref().map_err(Clone::clone)?;
+        // Finding the snapshots takes a second copy of most things.
+        let bytes = conversation_bytes(messages, chat) / 2 * (2 + usize::from(wants_snapshots));
+        let _rendering = self.account().charge(bytes)?;
+        self.read_text(|| template.prompt_with(messages, chat, wants_snapshots))
     }
 
     fn refuse_speech_model(&self) -> Result<()> {
@@ -116,18 +131,30 @@ impl Model {
         &self,
         prompts: Vec<(engine::Prompt, ReplyPlan)>,
         options: &GenerateOptions,
+        shared_bytes: usize,
     ) -> Result<Generation> {
         check(options, prompts.len())?;
+        let charge = self.charge_for_choices(&prompts, options, shared_bytes)?;
+        let (vocabulary, seats) = (self.info().vocabulary, self.memory_plan().sequences);
         let mut end_tokens = token_ids(&options.stop_tokens);
         if !options.ignore_end_tokens {
             end_tokens.extend(token_ids(&self.0.end_tokens));
         }
         let mut work = Vec::new();
-        for (prompt, plan) in prompts {
+        for (mut prompt, plan) in prompts {
+            if self.account().is_abandoned() {
+                return Err(Error::Failed("the request was cancelled".into()));
+            }
+            options.cache_salt.iter().for_each(|salt| add_salt(&mut prompt, salt));
             let guide = self.0.guides.guide(&plan)?;
+            let starting =
+                guide.as_ref().filter(|_| work.len() < seats).map(Guided::starting_bytes);
             let mut seeds =
                 Random::new(options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
             for _ in 0..options.choices {
+                let starting = starting.filter(|_| work.len() < seats);
+                let guided = |guide| Guided::new(guide, self.account(), vocabulary, starting);
+                let guided = guide.as_ref().map(guided).transpose()?;
                 let request = Request {
                     prompt: prompt.clone(),
                     max_tokens: options.max_tokens.unwrap_or(usize::MAX),
@@ -137,13 +164,43 @@ impl Model {
                     seed: seeds.bits(),
                     logprobs: options.logprobs,
                     prompt_logprobs: options.prompt_logprobs,
-                    constraint: guide.clone().map(|guide| Box::new(Guided(guide)) as _),
+                    constraint: guided.map(|guided| Box::new(guided) as _),
                     ..Request::default()
                 };
                 work.push((request, ReplyParser::new(&plan, &options.stop)));
             }
         }
-        Generation::start(&self.0.engine, work)
+        Generation::start(&self.0.engine, work, self.backlog_bytes(), charge)
+    }
+
+    fn charge_for_choices(
+        &self,
+        prompts: &[(engine::Prompt, ReplyPlan)],
+        options: &GenerateOptions,
+        shared_bytes: usize,
+    ) -> Result<Charge> {
+        // A prompt that is too long is refused as that, before it is copied for each choice.
+        for (prompt, _) in prompts {
+            let (tokens, context) = (prompt.tokens.len(), self.info().context_length);
+            if tokens > context {
+                return Err(engine::Refusal::TooLong { tokens, context }.into());
+            }
+        }
+        let each: usize = prompts.iter().map(|(prompt, _)| choice_bytes(prompt, options)).sum();
+        let bytes = each.saturating_mul(options.choices);
+        let charge =
+            self.account().charge(bytes.saturating_add(shared_bytes + self.backlog_bytes()));
+        charge.map_err(|shortage| match Error::from(shortage) {
+            error @ Error::TooLarge { .. } if options.prompt_logprobs.is_some() => {
+                Error::invalid("logprobs", error)
+            }
+            error => error,
+        })
+    }
+
+    /// How far the caller may fall behind before its replies pause.
+    fn backlog_bytes(&self) -> usize {
+        (self.account().limit() / 256).clamp(16 << 10, 1 << 20) as usize
     }
 }
 
@@ -160,19 +217,15 @@ fn check(options: &GenerateOptions, prompts: usize) -> Result<()> {
     Ok(())
 }
 
-fn token_ids(tokens: &[u32]) -> Vec<TokenId> {
-    tokens.iter().copied().map(TokenId).collect()
+/// Images too, or a cached encoding would show that another client has sent the same one.
+fn add_salt(prompt: &mut engine::Prompt, salt: &str) {
+    let salt: [u8; 32] = Sha256::digest(salt).into();
+    prompt.salt = Some(ContentHash(salt));
+    for span in &mut prompt.media {
+        span.hash = ContentHash(Sha256::digest([salt, span.hash.0].concat()).into());
+    }
 }
 
-struct Guided(Guide);
-
-impl Constraint for Guided {
-    fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
-        Ok(self.0.mask().map_err(|error| error.to_string())?.map(Arc::from))
-    }
-
-    fn accept(&mut self, token: TokenId) -> Result<engine::Progress, String> {
-        self.0.accept(token.0).map_err(|error| error.to_string())?;
-        Ok(if self.0.is_finished() { engine::Progress::Complete } else { engine::Progress::Open })
-    }
+fn token_ids(tokens: &[u32]) -> Vec<TokenId> {
+    tokens.iter().copied().map(TokenId).collect()
 }

@@ -190,6 +190,7 @@ impl Host {
         (plan, room): (&Plan, Room),
         network: &Network,
         drafting: &Drafting,
+        [disk, draft_disk]: &[Option<kiln_engine::DiskModel>; 2],
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Engine, Error> {
         // Reading a tokenizer leaves several times its size behind.
@@ -218,12 +219,12 @@ impl Host {
                     *limits,
                     &capacities[1],
                     network,
-                    None,
+                    draft_disk.clone(),
                 )?))
             }
         };
         let (backend, capacity) = (load(network, &capacities[0], true)?, capacities[0].clone());
-        Ok(Engine::start(backend, network, *limits, capacity, plan.engine, drafter, None)?)
+        Ok(Engine::start(backend, network, *limits, capacity, plan.engine, drafter, disk.clone())?)
     }
 
     fn budget(&self, processor: &Processor, beside: Footprint) -> Budget {

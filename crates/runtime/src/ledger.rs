@@ -160,6 +160,12 @@ impl Reservation {
         Self { ledger: self.ledger.clone(), bytes }
     }
 
+    /// Takes over another reservation in the same ledger.
+    pub fn absorb(&mut self, mut other: Self) {
+        assert!(Arc::ptr_eq(&self.ledger.0, &other.ledger.0), "bytes stay in their ledger");
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
     /// A ledger of these bytes. They are given back when it and all its reservations are gone.
     pub fn into_ledger(self) -> Ledger {
         Ledger::within(self.bytes, Some(self))

@@ -1,121 +1,50 @@
 //! Receives and parses bodies within a fixed amount of memory, however many arrive at once.
-//!
-//! A request leases room for its bytes before it reads them, and then room to work on them. The two
-//! come from separate pools and always in that order, so requests cannot deadlock. A third pool
-//! bounds the one part of a reply that can grow large, its logprobs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{FromRef, FromRequest, Request};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use kiln::ScoredToken;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use kiln_runtime::{Account, Charge, Reservation};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::blocking::blocking;
 use crate::error::{ApiError, Result};
 use crate::json::{self, Object};
-use crate::{Options, limits};
+use crate::limits;
+pub use crate::memory::RequestMemory;
+use crate::memory::{BYTES_PER_VALUE, too_large};
+use crate::patience::within;
 
-/// A body this small takes no lease, so it never waits behind a slow upload.
-const SMALL_BODY: usize = 64 << 10;
-/// The same for the room to work in; the number of blocking threads bounds the sum.
-const SMALL_WORK: usize = 256 << 10;
-/// A parsed value or key, with the slack of the list or map that holds it.
-const BYTES_PER_VALUE: usize = 96;
-/// A token and its value, as numbers and then as JSON.
-const BYTES_PER_LOGPROB: usize = 64;
-/// The tokenizer's need for each byte of text, and the most text that it works on at a time.
-const TOKENIZER_BYTES: usize = 64;
-const TOKENIZER_TEXT: usize = 32 << 10;
-
-pub type Lease = OwnedSemaphorePermit;
-
-struct Pool {
-    free: Arc<Semaphore>,
-    bytes: usize,
-}
-
-impl Pool {
-    fn new(bytes: usize) -> Self {
-        Self { free: Arc::new(Semaphore::new(bytes)), bytes }
-    }
-
-    async fn lease(&self, bytes: usize) -> Option<Lease> {
-        self.free.clone().acquire_many_owned(bytes.min(self.bytes) as u32).await.ok()
-    }
-
-    /// For a request that already holds room, and so must not wait.
-    fn grow(&self, held: &mut Option<Lease>, bytes: usize) -> Result<()> {
-        let more = self.free.clone().try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
-        let more = more.map_err(|_| kiln::Error::Busy)?;
-        match held {
-            Some(lease) => lease.merge(more),
-            None => *held = Some(more),
-        }
-        Ok(())
-    }
-}
-
-pub struct RequestMemory {
-    bodies: Pool,
-    work: Pool,
-    replies: Pool,
-}
+/// A body this small counts as part of its connection, so it never waits for room.
+const SMALL_BODY: usize = 16 << 10;
+/// An upload holds room for all of its bytes only this long. A slower one holds what it has sent.
+const QUICK_UPLOAD: Duration = Duration::from_millis(100);
 
 /// A whole body, which counts against the server's memory until it is dropped.
-#[derive(Default)]
 pub struct Received {
     pub bytes: Vec<u8>,
-    lease: Option<Lease>,
+    room: Reservation,
+    /// In place of that, for a body that is kept.
+    moved: Option<Charge>,
 }
 
 impl RequestMemory {
-    pub fn new(options: &Options) -> Self {
-        let quarter = options.request_bytes() as usize / 4;
-        let replies = options.memory_ceiling.map_or(limits::LOGPROB_MEMORY, |_| quarter);
-        Self {
-            bodies: Pool::new(quarter),
-            work: Pool::new(2 * quarter),
-            replies: Pool::new(replies),
-        }
-    }
-
-    pub fn body_limit(&self) -> usize {
-        self.bodies.bytes
-    }
-
     /// Lets the next upload in behind a body that will be needed for long, if there is other room.
     pub fn keep(&self, body: &mut Received) {
-        body.bytes.shrink_to_fit();
-        let mut room = None;
-        if self.work.grow(&mut room, body.bytes.len()).is_ok() {
-            body.lease = room;
+        body.moved = self.empty_account().charge(body.bytes.len()).ok();
+        if body.moved.is_some() {
+            body.room.shrink_to(0);
         }
-    }
-
-    pub fn hold_download(&self, held: &mut Option<Lease>, bytes: usize) -> Result<()> {
-        self.work.grow(held, bytes)
-    }
-
-    /// Room for tokens that wait, with their alternatives, for the end of a reply.
-    pub fn hold_logprobs(&self, held: &mut Option<Lease>, tokens: &[ScoredToken]) -> Result<()> {
-        let entries: usize = tokens.iter().map(|token| 2 + token.top.len()).sum();
-        let (bytes, limit) = (entries * BYTES_PER_LOGPROB, self.replies.bytes);
-        if bytes + held.as_ref().map_or(0, Lease::num_permits) > limit {
-            let reason = format!("they would take over {limit} bytes; ask for fewer, or stream");
-            return Err(ApiError::invalid("logprobs", reason));
-        }
-        self.replies.grow(held, bytes)
     }
 
     pub async fn receive(&self, body: Body) -> Result<Received> {
         let declared = body.size_hint().exact().map(|bytes| bytes as usize);
         let mut chunks = body.into_data_stream();
-        let received = timeout(limits::BODY_TIME, self.collect(&mut chunks, declared)).await;
-        received.unwrap_or_else(|_| Err(too_slow())).inspect_err(|_| discard(chunks))
+        let received = within(limits::BODY_TIME, self.collect(&mut chunks, declared)).await;
+        received.unwrap_or_else(|| Err(too_slow())).inspect_err(|_| discard(chunks))
     }
 
     async fn collect(
@@ -128,42 +57,51 @@ impl RequestMemory {
         if declared.is_some_and(|bytes| bytes > limit) {
             return Err(too_large());
         }
-        let mut body = Received::default();
-        while let Some(chunk) =
-            timeout(limits::BODY_PAUSE, chunks.next()).await.map_err(|_| too_slow())?
-        {
+        let (mut bytes, mut room) = (Vec::new(), self.bodies.empty());
+        let mut quick_until = Instant::now() + QUICK_UPLOAD;
+        loop {
+            let chunk = match timeout_at(quick_until, chunks.next()).await {
+                Ok(chunk) => chunk,
+                Err(_) => {
+                    room.shrink_to(bytes.len() as u64);
+                    within(limits::BODY_PAUSE, chunks.next()).await.ok_or_else(too_slow)?
+                }
+            };
+            let Some(chunk) = chunk else { break };
             let chunk = chunk.map_err(|reason| ApiError::invalid("body", reason))?;
-            let length = body.bytes.len() + chunk.len();
+            let length = bytes.len() + chunk.len();
             if length > limit {
                 return Err(too_large());
             }
-            if length > SMALL_BODY && body.lease.is_none() {
-                let room = declared.unwrap_or(limit);
-                body.lease = self.bodies.lease(room).await;
-                body.bytes.reserve_exact(room.saturating_sub(body.bytes.len()));
+            if bytes.len() <= SMALL_BODY && length > SMALL_BODY {
+                let whole = declared.unwrap_or(limit);
+                let is_quick = Instant::now() < quick_until;
+                let wanted = if is_quick { declared.unwrap_or(length) } else { length } as u64;
+                room = match self.bodies.try_reserve(wanted) {
+                    Ok(room) => room,
+                    Err(_) => self.bodies.reserve(wanted).await?,
+                };
+                // Pages that are never filled take no memory.
+                bytes.reserve_exact(whole - bytes.len());
+                quick_until = Instant::now() + QUICK_UPLOAD;
+            } else if length > SMALL_BODY {
+                grow(&mut room, length).await?;
             }
-            body.bytes.extend_from_slice(&chunk);
+            bytes.extend_from_slice(&chunk);
         }
-        // A body of unknown length has leased the whole pool.
-        body.bytes.shrink_to_fit();
-        body.lease = body.lease.and_then(|mut lease| lease.split(body.bytes.len()));
-        Ok(body)
-    }
-
-    async fn room_to_parse(&self, bytes: usize, values: usize) -> Result<Option<Lease>> {
-        let most = (self.work.bytes - bytes) / BYTES_PER_VALUE;
-        if values > most {
-            return Err(too_large(format!(
-                "the body has {values} JSON values; the limit is {most}"
-            )));
-        }
-        let need = bytes + values * BYTES_PER_VALUE + bytes.min(TOKENIZER_TEXT) * TOKENIZER_BYTES;
-        Ok(if need > SMALL_WORK { self.work.lease(need).await } else { None })
+        bytes.shrink_to_fit();
+        Ok(Received { bytes, room, moved: None })
     }
 }
 
-fn too_large(message: String) -> ApiError {
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large")
+/// Uploads that hold room may wait for each other, so this wait is short.
+async fn grow(room: &mut Reservation, bytes: usize) -> Result<()> {
+    let grown = async {
+        while room.try_grow((bytes as u64).saturating_sub(room.bytes())).is_err() {
+            sleep(QUICK_UPLOAD / 5).await;
+        }
+    };
+    timeout(limits::ROOM_TIME, grown).await.map_err(|_| kiln::Error::Busy.into())
 }
 
 fn too_slow() -> ApiError {
@@ -176,10 +114,11 @@ pub fn discard(chunks: BodyDataStream) {
     tokio::spawn(timeout(limits::BODY_PAUSE, chunks.all(|chunk| async move { chunk.is_ok() })));
 }
 
-/// A body that is within the limits, with room leased to parse it.
+/// A body that is within the limits, with a deposit for the work on it.
 pub struct JsonBody {
     received: Received,
-    room: Option<Lease>,
+    account: Account,
+    parsed: Charge,
 }
 
 impl<S: Sync> FromRequest<S> for JsonBody
@@ -193,25 +132,33 @@ where
         let mut received = memory.receive(request.into_body()).await?;
         let (values, received) =
             blocking(move || Ok((json::scan(&mut received.bytes)?, received))).await?;
-        let room = memory.room_to_parse(received.bytes.len(), values).await?;
-        Ok(Self { received, room })
+        let (bytes, most) = (received.bytes.len(), memory.value_limit(received.bytes.len()));
+        if values > most {
+            let message = format!("the body has {values} JSON values; the limit is {most}");
+            return Err(too_large(message));
+        }
+        let parsed = bytes + values * BYTES_PER_VALUE;
+        let work = kiln::request_bytes(bytes, values) + limits::HEAD_BYTES;
+        let account = memory.open_account(parsed + work).await?;
+        Ok(Self { received, parsed: account.charge(parsed)?, account })
     }
 }
 
 /// A parsed body. It keeps its room while it waits for its model.
 pub struct Parsed {
     value: serde_json::Value,
+    pub account: Account,
     /// The room that the bytes leave goes to the copies of their strings in the messages.
-    _room: [Option<Lease>; 2],
+    _room: (Reservation, Charge),
 }
 
 impl JsonBody {
     pub async fn parse(self) -> Result<Parsed> {
-        let Self { received: Received { bytes, lease }, room } = self;
+        let Self { received: Received { bytes, room, .. }, account, parsed } = self;
         blocking(move || {
             let value = serde_json::from_slice(&bytes)
                 .map_err(|reason| ApiError::invalid("body", format!("not valid JSON: {reason}")))?;
-            Ok(Parsed { value, _room: [lease, room] })
+            Ok(Parsed { value, account, _room: (room, parsed) })
         })
         .await
     }
@@ -222,12 +169,22 @@ impl Parsed {
         Object::root(&self.value)
     }
 
-    /// Hands the request to `read`, on a thread that may block.
+    /// Hands the request to `read`, on a thread that may block. If the client leaves meanwhile, the
+    /// account says so. What is left of the deposit then goes back.
     pub async fn read<T: Send + 'static>(
         self,
         read: impl FnOnce(&Object) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        blocking(move || read(&self.root()?)).await
+        struct Waiting(Option<Account>);
+        impl Drop for Waiting {
+            fn drop(&mut self) {
+                self.0.iter().for_each(Account::abandon);
+            }
+        }
+        let mut waiting = Waiting(Some(self.account.clone()));
+        let outcome = blocking(move || read(&self.root()?)).await;
+        waiting.0.take().iter().for_each(Account::settle);
+        outcome
     }
 }
 
@@ -236,6 +193,7 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+    use crate::Options;
 
     const LIMIT: usize = 2 << 20;
 
@@ -267,6 +225,19 @@ mod tests {
         let memory = least_memory();
         let _first = memory.receive(undeclared(LIMIT / 2)).await.unwrap();
         assert!(memory.receive(body(LIMIT / 2)).now_or_never().is_some());
+    }
+
+    #[tokio::test]
+    async fn an_upload_that_stalls_holds_only_what_it_has_sent() {
+        let memory = least_memory();
+        let start = [Ok::<_, axum::Error>(vec![b' '; LIMIT / 4])];
+        let stalled = futures_util::stream::iter(start).chain(futures_util::stream::pending());
+        let mut stalled = Body::from_stream(stalled).into_data_stream();
+        tokio::select! {
+            biased;
+            _ = memory.collect(&mut stalled, Some(LIMIT)) => panic!("it cannot end"),
+            next = memory.receive(body(LIMIT / 2)) => assert!(next.is_ok()),
+        }
     }
 
     #[tokio::test]

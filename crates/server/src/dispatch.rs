@@ -18,6 +18,7 @@ use crate::error::Result;
 use crate::exchange::Exchange;
 use crate::job::{self, ReadJob};
 use crate::json::Object;
+use crate::memory::Kept;
 use crate::served::Served;
 use crate::sse::{self, Frames};
 use crate::state::App;
@@ -45,8 +46,10 @@ pub fn answer<T: IntoResponse + Send + 'static>(
     post(async move |app: State<App>, body: JsonBody| {
         let body = body.parse().await?;
         let served = app.serve(body.root()?.optional("model")?, dialect)?;
-        let served = served.await?;
-        body.read(move |request| handler(&served, request)).await
+        let mut served = served.await?;
+        served.model = served.model.charged_to(body.account.clone());
+        let kept = Kept::new(&body.account, false)?;
+        kept.until_sent(body.read(move |it| Ok(handler(&served, it)?.into_response())).await?).await
     })
 }
 

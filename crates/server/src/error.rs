@@ -66,6 +66,7 @@ impl From<kiln::Error> for ApiError {
             kiln::Error::PromptTooLong { .. } => {
                 with(StatusCode::BAD_REQUEST).with_code("context_length_exceeded")
             }
+            kiln::Error::TooLarge { .. } => crate::memory::too_large(error.to_string()),
             kiln::Error::Busy => with(StatusCode::TOO_MANY_REQUESTS).with_code("queue_full"),
             kiln::Error::Stopped(_) => with(StatusCode::SERVICE_UNAVAILABLE),
             _ => with(StatusCode::INTERNAL_SERVER_ERROR),

@@ -5,15 +5,16 @@ use std::io::Read;
 use std::time::Instant;
 
 use axum::http::{Uri, header};
+use kiln_runtime::{Account, Charge};
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
-use crate::body::{Lease, RequestMemory};
 use crate::error::{Result, excerpt};
 use crate::json::Field;
 use crate::limits;
+use crate::memory::RequestMemory;
 
-const CHUNK_BYTES: u64 = 64 << 10;
+const CHUNK_BYTES: usize = 16 << 10;
 
 pub struct Fetcher {
     hosts: Vec<String>,
@@ -25,12 +26,14 @@ pub struct Downloads {
     files: usize,
     bytes: usize,
     deadline: Instant,
-    lease: Option<Lease>,
+    account: Account,
+    charges: Vec<Charge>,
 }
 
 impl Downloads {
-    pub fn new() -> Self {
-        Self { files: 0, bytes: 0, deadline: Instant::now() + limits::FETCH_TIME, lease: None }
+    pub fn new(account: Account) -> Self {
+        let deadline = Instant::now() + limits::FETCH_TIME;
+        Self { files: 0, bytes: 0, deadline, account, charges: Vec::new() }
     }
 }
 
@@ -43,6 +46,8 @@ impl Fetcher {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .max_redirects(0)
+            .input_buffer_size(2 * CHUNK_BYTES)
+            .output_buffer_size(CHUNK_BYTES)
             .user_agent(concat!("kiln/", env!("CARGO_PKG_VERSION")));
         Self { hosts: hosts.to_vec(), agent: config.build().into() }
     }
@@ -61,10 +66,16 @@ impl Fetcher {
         let response = self.get(url.read()?, downloads.deadline);
         let mut body = response.map_err(|reason| url.invalid(reason))?.into_reader();
         let mut file = Vec::new();
+        let mut chunk = [0; CHUNK_BYTES];
+        let mut charge = downloads.account.charge(0)?;
         loop {
-            let read = body.by_ref().take(CHUNK_BYTES).read_to_end(&mut file);
+            if downloads.account.is_abandoned() {
+                return Err(url.invalid(failed("the client has left")));
+            }
+            let read = body.read(&mut chunk);
             let bytes = read.map_err(|reason| url.invalid(failed(reason)))?;
             if bytes == 0 {
+                downloads.charges.push(charge);
                 return Ok(file);
             }
             downloads.bytes += bytes;
@@ -72,7 +83,8 @@ impl Fetcher {
             if downloads.bytes > limit {
                 return Err(url.invalid(format!("the images are over the limit of {limit} bytes")));
             }
-            memory.hold_download(&mut downloads.lease, bytes)?;
+            charge.resize(file.len() + bytes)?;
+            file.extend(&chunk[..bytes]);
         }
     }
 
@@ -157,7 +169,7 @@ mod tests {
         let url = Field { value: &format!("http://{address}/a").into(), path: "url".into() };
         Fetcher::new(hosts).fetch(
             &url,
-            &mut Downloads::new(),
+            &mut Downloads::new(Account::default()),
             &RequestMemory::new(&crate::Options::default()),
         )
     }

@@ -1,6 +1,5 @@
 //! The one request that every API maps onto, and the loop that turns its events into a reply.
 
-use std::slice;
 use std::sync::Arc;
 
 use axum::response::Response;
@@ -11,10 +10,12 @@ use kiln::{
 };
 use tokio::time::{Instant, timeout_at};
 
+use crate::blocking::blocking;
 use crate::body::Parsed;
 use crate::error::{ApiError, Result};
 use crate::exchange::Exchange;
 use crate::json::Object;
+use crate::memory::Kept;
 use crate::request::{Reader, Spellings};
 use crate::served::Served;
 use crate::sse::{self, Frames};
@@ -56,11 +57,12 @@ pub trait Reply: Send {
 pub type ReadJob = fn(&mut Reader, &Object) -> Result<Job>;
 
 pub async fn respond(
-    served: Served,
+    mut served: Served,
     body: Parsed,
     read: ReadJob,
     exchange: Arc<Exchange>,
 ) -> Result<Response> {
+    served.model = served.model.charged_to(body.account.clone());
     let run = body.read(move |request| Run::start(served, request, read, exchange)).await?;
     if run.streams { Ok(run.stream()) } else { run.whole().await }
 }
@@ -75,7 +77,8 @@ struct Run {
     choices: usize,
     usage: Usage,
     exchange: Arc<Exchange>,
-    served: Served,
+    kept: Kept,
+    _served: Served,
 }
 
 impl Run {
@@ -89,25 +92,29 @@ impl Run {
         let streams = request.or_default("stream")?;
         let shows_stop_string = request.or_default("include_stop_str_in_output")?;
         let Job { input, options, reply } = read(&mut reader, request)?;
+        let kept = Kept::new(served.model.account(), streams)?;
         let generation = submit(&served.model, input, &options, &reader.spellings)?;
         exchange.record().ending = Some("cancelled");
         let (choices, usage) = (options.choices, Usage::default());
-        Ok(Self { generation, reply, streams, shows_stop_string, choices, usage, exchange, served })
+        Ok(Self {
+            generation,
+            reply,
+            streams,
+            shows_stop_string,
+            choices,
+            usage,
+            exchange,
+            kept,
+            _served: served,
+        })
     }
 
     async fn whole(mut self) -> Result<Response> {
-        let (memory, mut room) = (self.served.memory.clone(), None);
         while let Some(update) = self.next().await? {
-            match &update.event {
-                Event::PromptLogprobs(tokens) => memory.hold_logprobs(&mut room, tokens)?,
-                Event::Logprobs(token) => {
-                    memory.hold_logprobs(&mut room, slice::from_ref(token))?
-                }
-                _ => {}
-            }
             self.write(update, None);
         }
-        Ok(self.reply.whole(self.usage))
+        let Self { reply, usage, kept, .. } = self;
+        kept.until_sent(blocking(move || Ok(reply.whole(usage))).await?).await
     }
 
     fn stream(mut self) -> Response {
@@ -141,8 +148,12 @@ impl Run {
     }
 
     async fn next(&mut self) -> Result<Option<Update>> {
+        // Events that are always ready would keep other connections from this thread.
+        tokio::task::coop::consume_budget().await;
         let update = self.generation.next_update().await.transpose();
-        Ok(update.inspect_err(|_| self.exchange.record().ending = Some("failed"))?)
+        let update = update.inspect_err(|_| self.exchange.record().ending = Some("failed"))?;
+        update.iter().try_for_each(|update| self.kept.add(&update.event, self.streams))?;
+        Ok(update)
     }
 
     fn write(&mut self, update: Update, mut stream: Option<&mut Frames>) {

@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// Bytes for all the requests that are being received and read. One body may take a quarter.
+/// Bytes for all unfinished requests. One body may take a quarter.
 pub const REQUEST_MEMORY: RangeInclusive<u64> = 8 << 20..=256 << 20;
-/// Bytes for the logprobs of unfinished replies, if the process has no ceiling.
-pub const LOGPROB_MEMORY: usize = 1 << 30;
+/// More bytes for unfinished requests, if the process has no ceiling.
+pub const MEMORY_WITHOUT_CEILING: u64 = 1 << 30;
 pub const JSON_DEPTH: usize = 100;
 pub const MESSAGES: usize = 20_000;
 /// `n`.
@@ -33,7 +33,9 @@ pub const HEAD_TIME: Duration = Duration::from_secs(120);
 pub const BODY_TIME: Duration = Duration::from_secs(300);
 /// The longest pause within a body.
 pub const BODY_PAUSE: Duration = Duration::from_secs(15);
-/// Threads for parsing, templates, tokenizing, grammars and images.
-pub const BLOCKING_THREADS: usize = 16;
+/// How long a slow upload waits for room to go on.
+pub const ROOM_TIME: Duration = Duration::from_secs(5);
+/// A client that reads nothing of its answer for this long is dropped.
+pub const UNREAD_TIME: Duration = Duration::from_secs(60);
 /// How long running requests have to finish after a signal.
 pub const SHUTDOWN_TIME: Duration = Duration::from_secs(300);

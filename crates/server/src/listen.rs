@@ -2,14 +2,10 @@
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
+use futures_util::FutureExt;
 use kiln::Model;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -17,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::access::Access;
 use crate::state::App;
-use crate::{Options, limits, routes};
+use crate::{Options, connection, limits, routes};
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -64,7 +60,8 @@ impl Server {
         // The cores belong to the engine; these threads only move bytes.
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
-            .max_blocking_threads(limits::BLOCKING_THREADS)
+            // Memory bounds the work, so that no request waits for a thread behind a slow one.
+            .max_blocking_threads(limits::CONNECTIONS)
             .thread_name("kiln-http")
             // Schemas and templates are compiled by recursion.
             .thread_stack_size(16 << 20)
@@ -90,7 +87,8 @@ impl Server {
         loop {
             tokio::select! {
                 (stream, place) = accept(&listener, &places) => {
-                    tokio::spawn(converse(stream, router.clone(), closing.subscribe(), place));
+                    let served = connection::serve(stream, router.clone(), closing.subscribe());
+                    tokio::spawn(served.map(|()| drop(place)));
                 }
                 () = signals.next() => break,
             }
@@ -143,30 +141,6 @@ async fn accept(
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }
-}
-
-/// Serves one connection. When its client leaves, hyper drops the handler or the response's
-/// stream, and with it the generation.
-async fn converse(
-    stream: TcpStream,
-    router: Router,
-    mut closing: watch::Receiver<()>,
-    _place: OwnedSemaphorePermit,
-) {
-    // An error here or below means that the client has gone, which its request's log line says.
-    stream.set_nodelay(true).ok();
-    let mut connection = pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(limits::HEAD_TIME)
-            .max_buf_size(limits::HEAD_BYTES)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
-    );
-    tokio::select! {
-        _ = connection.as_mut() => return,
-        _ = closing.changed() => connection.as_mut().graceful_shutdown(),
-    }
-    connection.await.ok();
 }
 
 struct Signals {

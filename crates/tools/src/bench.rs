@@ -97,7 +97,7 @@ impl Bench {
         let (host, vocabulary) = (Host::for_one_model(&options)?, built.network.vocabulary());
         let (host, blueprint) = (host.runtime(), Blueprint { built, drafting, options, workload });
         let reserved = blueprint.reserve(host, blueprint.plan(host, host.loaded())?)?;
-        let (engine, started) = blueprint.start(host, reserved, progress)?;
+        let (engine, started) = blueprint.start(host, reserved, &[None, None], progress)?;
         let plan = kiln::MemoryPlan::from(&started);
         if plan.context_length < needed
             || plan.sequences < work.streams

@@ -48,10 +48,15 @@ pub struct DiskCache(pub(super) Arc<Folder>);
 
 /// What the folder holds for one model, under any of its keys.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct DiskUsage {
+    /// The name that it was first loaded by.
     pub model: String,
+    /// Rounded up to the disk's blocks.
     pub bytes: u64,
+    /// Of 16 tokens each.
     pub pages: u64,
+    /// Of recurrent state and sliding windows.
     pub snapshots: u64,
 }
 

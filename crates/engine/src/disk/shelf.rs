@@ -23,15 +23,21 @@ pub struct DiskModel {
 
 /// Totals since the model was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct DiskStats {
     /// Prompts of which a part was restored.
     pub hits: u64,
     /// Prompts of which the disk had no more than memory, or nothing that was quicker to read.
     pub misses: u64,
+    /// The tokens of the pages that were read.
     pub restored_tokens: u64,
+    /// From the start of each restore to its end.
     pub restore_time: Duration,
+    /// Read from entries.
     pub read_bytes: u64,
+    /// Written to entries.
     pub written_bytes: u64,
+    /// Of recurrent state and sliding windows.
     pub written_snapshots: u64,
 }
 

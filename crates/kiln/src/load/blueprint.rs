@@ -4,7 +4,7 @@ use super::error::Savings;
 use super::{LoadError, Progress, Result};
 use crate::vision::Allowance;
 use crate::{LoadOptions, MemoryPlan};
-use kiln_engine::Engine;
+use kiln_engine::{DiskModel, Engine};
 use kiln_models::Model as Built;
 use kiln_models::speech::Speech;
 use kiln_program::{Limits, LoadProgress, MAX_TENTATIVE};
@@ -71,6 +71,7 @@ impl Blueprint {
         &self,
         host: &Host,
         (plan, room): (Plan, Room),
+        disk: &[Option<DiskModel>; 2],
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<(Engine, Plan)> {
         let report = |at| {
@@ -83,7 +84,8 @@ impl Blueprint {
         };
         let start = |(plan, room): (Plan, Room)| {
             progress(Progress::Planned(MemoryPlan::from(&plan)));
-            let engine = host.start((&plan, room), &self.built.network, &self.drafting, &report)?;
+            let engine =
+                host.start((&plan, room), &self.built.network, &self.drafting, disk, &report)?;
             Ok((engine, plan))
         };
         let processor = plan.processor.clone();
@@ -124,6 +126,7 @@ impl Blueprint {
             },
             engine: kiln_engine::Options {
                 prefix_cache: workload.prefix_cache,
+                disk_cache: options.disk_cache.is_some() && built.speech.is_none(),
                 prefill_rows,
                 shared_prefill_rows: prefill_rows.div_ceil(4),
                 ..kiln_engine::Options::default()

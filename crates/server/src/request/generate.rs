@@ -31,6 +31,7 @@ impl Reader<'_> {
             options.stop_tokens = token_ids(model, &ids)?;
         }
         options.ignore_end_tokens = request.or_default("ignore_eos")?;
+        options.cache_salt = request.optional("cache_salt")?;
         Ok(options)
     }
 }

@@ -27,7 +27,11 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(served: &'a Served) -> Self {
-        Self { served, spellings: Spellings::default(), downloads: fetch::Downloads::new() }
+        Self {
+            served,
+            spellings: Spellings::default(),
+            downloads: fetch::Downloads::new(served.model.account().clone()),
+        }
     }
 }
 

@@ -32,7 +32,6 @@ pub(super) const EVERYWHERE: &[Unsupported] = &[
     Unsupported("chat_template", "null", "put chat_template.jinja in the model's folder"),
     Unsupported("documents", "null", "put them in a message"),
     Unsupported("mm_processor_kwargs", "null", ""),
-    Unsupported("cache_salt", "null", "all requests share one prefix cache"),
     Unsupported("priority", "0", "requests run in order of arrival"),
     Unsupported("moderation", "null", ""),
 ];

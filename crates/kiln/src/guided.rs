@@ -1,0 +1,127 @@
+//! Holds a reply to its grammar, within the memory that its request is charged for.
+//!
+//! A grammar's lexer keeps every state that a mask has visited. When that has grown too far, the
+//! reply is replayed on a fresh grammar, which visits only the states of the tokens that it took.
+
+use crate::Result;
+use kiln_chat::Guide;
+use kiln_engine::{Constraint, Progress};
+use kiln_program::TokenId;
+use kiln_runtime::{Account, Charge, Shortage, metered};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// What a lexer may grow by between two replays: at least, and while there is room.
+const LEAST_GROWTH: usize = 128 << 10;
+const MOST_GROWTH: usize = 16 << 20;
+
+/// The touched pages of the stack of the thread that makes the masks.
+const THREAD_BYTES: usize = 48 << 10;
+
+/// How long a reply waits for memory that others hold, before it ends where it is.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) struct Guided {
+    fresh: Guide,
+    guide: Guide,
+    tokens: Vec<TokenId>,
+    /// For the next token, once it is made.
+    mask: Option<Option<Arc<[u32]>>>,
+    charge: Charge,
+    /// What the reply needs beside its grammar, what that holds, and what it did after a replay.
+    fixed: usize,
+    held: usize,
+    replayed: usize,
+    growth: usize,
+}
+
+impl Guided {
+    /// What a reply holds at its first token. This makes one mask.
+    pub fn starting_bytes(guide: &Guide) -> usize {
+        let (_trial, held) = metered(|| {
+            let mut trial = guide.clone();
+            trial.mask().ok();
+            trial
+        });
+        held.max(0) as usize
+    }
+
+    /// `starting_bytes` is `None` for a reply that can start only once another of its request ends.
+    pub fn new(
+        guide: &Guide,
+        account: &Account,
+        vocabulary: usize,
+        starting_bytes: Option<usize>,
+    ) -> Result<Self> {
+        // A row of logits waits on the host for a mask that is late.
+        let fixed = THREAD_BYTES + vocabulary * size_of::<f32>();
+        Ok(Self {
+            fresh: guide.clone(),
+            guide: guide.clone(),
+            tokens: Vec::new(),
+            mask: None,
+            charge: account.charge(starting_bytes.map_or(0, |it| fixed + it + LEAST_GROWTH))?,
+            fixed,
+            held: 0,
+            replayed: starting_bytes.unwrap_or(0),
+            growth: (account.limit() as usize / 32).clamp(LEAST_GROWTH, MOST_GROWTH),
+        })
+    }
+
+    /// Takes the tokens from that index on, and makes the next mask unless the reply is complete.
+    fn advance(&mut self, from: usize) -> Result<(), String> {
+        let Self { guide, tokens, .. } = self;
+        let (mask, grown) = metered(|| {
+            tokens[from..].iter().try_for_each(|token| guide.accept(token.0))?;
+            if guide.is_finished() && !tokens.is_empty() { Ok(None) } else { guide.mask() }
+        });
+        let mask = mask.map_err(|error| error.to_string())?;
+        let returned = mask.as_deref().map_or(0, size_of_val);
+        self.held = self.held.saturating_add_signed(grown).saturating_sub(returned);
+        self.mask = Some(mask.map(Arc::from));
+        Ok(())
+    }
+
+    fn stay_within_charge(&mut self) -> Result<(), String> {
+        let needed = self.fixed + self.held;
+        let may_grow = self.held < 2 * self.replayed + self.growth;
+        if needed <= self.charge.bytes() || may_grow && self.charge.resize(needed).is_ok() {
+            return Ok(());
+        }
+        (self.guide, self.held) = (self.fresh.clone(), 0);
+        self.advance(0)?;
+        self.replayed = self.held;
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.charge.resize(self.fixed + self.held + LEAST_GROWTH / 2) {
+                Err(Shortage::InUse { .. }) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                outcome => return outcome.map_err(|shortage| format!("its grammar {shortage}")),
+            }
+        }
+    }
+}
+
+impl Constraint for Guided {
+    fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
+        if self.mask.is_none() {
+            self.advance(self.tokens.len())?;
+        }
+        Ok(self.mask.take().flatten())
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<Progress, String> {
+        self.tokens.push(token);
+        let followed = self.advance(self.tokens.len() - 1);
+        if followed.is_ok() && self.guide.is_finished() {
+            return Ok(Progress::Complete);
+        }
+        // The mask allowed the token, so only a limit can be at fault. What was written is sound.
+        if let Err(cause) = followed.and_then(|()| self.stay_within_charge()) {
+            tracing::warn!("a reply ends after {} tokens: {cause}", self.tokens.len());
+            return Ok(Progress::Exhausted);
+        }
+        Ok(Progress::Open)
+    }
+}

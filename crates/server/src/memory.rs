@@ -1,0 +1,137 @@
+//! Divides the memory that the plan sets aside for requests.
+//!
+//! A request reserves room for its bytes, and then a deposit for the work on them. The two come from
+//! separate ledgers and always in that order, so requests cannot deadlock. Small requests have a
+//! ledger of their own, so that large ones cannot keep them out.
+
+use axum::body::{Body, Bytes, to_bytes};
+use axum::http::StatusCode;
+use axum::response::Response;
+use kiln::{Event, ScoredToken};
+use kiln_runtime::{Account, Charge, Ledger, Shortage};
+
+use crate::error::{ApiError, Result};
+use crate::{Options, limits};
+
+/// A parsed value or key, with the slack of the list or map that holds it.
+pub const BYTES_PER_VALUE: usize = 96;
+/// A token and its value, as numbers and then as JSON.
+const BYTES_PER_LOGPROB: usize = 96;
+/// A reply's text in a string that doubles, and then as JSON.
+const TEXT_COPIES: usize = 4;
+
+pub struct RequestMemory {
+    pub bodies: Ledger,
+    small: Ledger,
+    work: Ledger,
+    /// What one parsed body may take, with its text.
+    most_parsed: usize,
+}
+
+impl RequestMemory {
+    pub fn new(options: &Options) -> Self {
+        let eighth = options.request_bytes() / 8;
+        let unplanned = options.memory_ceiling.map_or(limits::MEMORY_WITHOUT_CEILING, |_| 0);
+        Self {
+            bodies: Ledger::new(2 * eighth),
+            small: Ledger::new(eighth),
+            work: Ledger::new(5 * eighth + unplanned),
+            most_parsed: 4 * eighth as usize,
+        }
+    }
+
+    pub fn body_limit(&self) -> usize {
+        self.bodies.capacity() as usize
+    }
+
+    /// The most values in a body of so many bytes.
+    pub fn value_limit(&self, bytes: usize) -> usize {
+        (self.most_parsed - bytes) / BYTES_PER_VALUE
+    }
+
+    /// An account with no deposit.
+    pub fn empty_account(&self) -> Account {
+        Account::new(self.work.empty(), self.work.clone())
+    }
+
+    /// Waits for a deposit of so many bytes, or of all that there are.
+    pub async fn open_account(&self, bytes: usize) -> Result<Account> {
+        let bytes = self.work.capacity().min(bytes as u64);
+        let is_small = bytes <= self.small.capacity() / 2;
+        let deposit = if !is_small {
+            self.work.reserve(bytes).await
+        } else if let Ok(deposit) = self.small.try_reserve(bytes) {
+            Ok(deposit)
+        } else {
+            tokio::select! {
+                deposit = self.small.reserve(bytes) => deposit,
+                deposit = self.work.reserve(bytes) => deposit,
+            }
+        };
+        Ok(Account::new(deposit?, self.work.clone()))
+    }
+}
+
+/// What a reply keeps of its events until it ends.
+pub struct Kept {
+    charge: Charge,
+    bytes: usize,
+}
+
+impl Kept {
+    /// Starts with room for a short reply, and for a stream also with the connection's buffer.
+    pub fn new(account: &Account, streams: bool) -> Result<Self> {
+        let bytes = if streams { limits::HEAD_BYTES } else { 0 };
+        Ok(Self { charge: account.charge(bytes + 4096)?, bytes })
+    }
+
+    pub fn add(&mut self, event: &Event, streams: bool) -> Result<()> {
+        let entries = |token: &ScoredToken| 2 + token.top.len();
+        let (field, bytes) = match event {
+            Event::PromptLogprobs(tokens) => {
+                ("logprobs", tokens.iter().map(entries).sum::<usize>() * BYTES_PER_LOGPROB)
+            }
+            Event::Logprobs(token) if !streams => ("logprobs", entries(token) * BYTES_PER_LOGPROB),
+            // A stream's last event may repeat its text.
+            Event::Text(text) | Event::Thinking(text) | Event::ToolCallArguments(text) => {
+                ("max_tokens", text.len() * if streams { 1 } else { TEXT_COPIES })
+            }
+            _ => return Ok(()),
+        };
+        self.bytes += bytes;
+        let resized = self.charge.resize(self.bytes.max(self.charge.bytes()));
+        if let Err(Shortage::OverCapacity { capacity: limit, .. }) = resized {
+            let reason =
+                format!("the reply would take over {limit} bytes; ask for less, or stream");
+            return Err(ApiError::invalid(field, reason));
+        }
+        Ok(resized?)
+    }
+
+    /// Trades what was kept for the finished answer, which counts until its last byte is sent.
+    pub async fn until_sent(mut self, response: Response) -> Result<Response> {
+        struct Unsent(Bytes, #[expect(dead_code, reason = "it is only held")] Charge);
+        impl AsRef<[u8]> for Unsent {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        let (head, body) = response.into_parts();
+        let failed = |cause: axum::Error| {
+            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string())
+        };
+        let bytes = to_bytes(body, usize::MAX).await.map_err(failed)?;
+        self.charge.resize(bytes.len())?;
+        Ok(Response::from_parts(head, Body::from(Bytes::from_owner(Unsent(bytes, self.charge)))))
+    }
+}
+
+pub fn too_large(message: String) -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large")
+}
+
+impl From<Shortage> for ApiError {
+    fn from(shortage: Shortage) -> Self {
+        kiln::Error::from(shortage).into()
+    }
+}
