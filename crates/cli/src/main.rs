@@ -8,7 +8,7 @@ mod logging;
 mod progress;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{bench, doctor, hub, perplexity, quantize, run, serve, transcribe};
+use commands::{bench, doctor, hub, launch, perplexity, quantize, run, serve, transcribe};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -42,6 +42,8 @@ enum Command {
     Run(run::Args),
     /// Serve OpenAI's and Anthropic's APIs, and a chat page
     Serve(serve::Args),
+    /// Start a coding agent against a running server, or a new one
+    Launch(launch::Args),
     /// Turn speech into text or subtitles
     Transcribe(transcribe::Args),
     /// Download a model, or its newest revision
@@ -70,6 +72,10 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
+        Command::Launch(args) => match launch::main(args) {
+            Ok(status_of_agent) => return status_of_agent,
+            Err(error) => Err(error),
+        },
         Command::Transcribe(args) => transcribe::main(args),
         Command::Pull(args) => hub::pull(args),
         Command::List => hub::list(),

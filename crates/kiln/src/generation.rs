@@ -10,6 +10,7 @@ use kiln_engine::{
 use kiln_program::TokenId;
 use kiln_runtime::Charge;
 use std::collections::VecDeque;
+use std::time::Instant;
 
 /// Replies that are being generated. Dropping it stops them.
 ///
@@ -21,6 +22,7 @@ pub struct Generation {
     events: UnboundedReceiver<(usize, engine::Event)>,
     backlog: Backlog,
     ready: VecDeque<Update>,
+    first_token: Option<Instant>,
     _charge: Charge,
     /// Keeps the engine running even if the model is dropped first.
     engine: Engine,
@@ -59,24 +61,31 @@ impl Generation {
             choices,
             events,
             backlog,
-            ready: VecDeque::new(),
             _charge: charge,
+            ready: VecDeque::new(),
+            first_token: None,
             engine: engine.clone(),
         })
+    }
+
+    /// When the first token was received, which may be long before it gives an event.
+    pub fn first_token_at(&self) -> Option<Instant> {
+        self.first_token
     }
 
     /// Waits for the next update. It works on any executor, and loses nothing if it is cancelled.
     pub async fn next_update(&mut self) -> Option<Result<Update>> {
         while self.ready.is_empty() && self.choices.iter().any(|choice| choice.ticket.is_some()) {
-            let outcome =
-                match self.events.next().await.inspect(|(_, event)| self.backlog.read(event)) {
-                    Some((choice, event)) => self.choices[choice].take(event).map(|events| {
-                        self.ready.extend(events.into_iter().map(|event| Update { choice, event }));
-                    }),
-                    None => {
-                        Err(self.engine.health().err().unwrap_or(engine::Stopped::Shutdown).into())
-                    }
-                };
+            let next = self.events.next().await.inspect(|(_, event)| self.backlog.read(event));
+            if let Some((_, engine::Event::Token(_) | engine::Event::Finished(_))) = next {
+                self.first_token.get_or_insert_with(Instant::now);
+            }
+            let outcome = match next {
+                Some((choice, event)) => self.choices[choice].take(event).map(|events| {
+                    self.ready.extend(events.into_iter().map(|event| Update { choice, event }));
+                }),
+                None => Err(self.engine.health().err().unwrap_or(engine::Stopped::Shutdown).into()),
+            };
             if let Err(error) = outcome {
                 self.choices.clear();
                 return Some(Err(error));

@@ -1,4 +1,5 @@
-//! Decodes images and audio, and computes what encoders read. Internal to Kiln: no stable API.
+//! Decodes images, audio and text, and computes what encoders read. Internal to Kiln: no stable API.
 
 pub mod audio;
 pub mod image;
+pub mod text;

@@ -51,6 +51,9 @@ impl Exchange {
                 write!(line, " output_tokens={output_tokens}")?;
             }
         }
+        if let Some(cause) = &record.cache_miss {
+            write!(line, " cache_miss={cause}")?;
+        }
         let times = [
             ("queued", record.admitted),
             ("first_token", record.first_token),

@@ -5,18 +5,19 @@ use std::sync::Arc;
 use axum::response::Response;
 use futures_util::stream;
 use kiln::{
-    ChatOptions, Event, FinishReason, GenerateOptions, Generation, Message, Model, OutputFormat,
-    Prompt, Update, Usage,
+    ChatOptions, Event, FinishReason, GenerateOptions, Generation, Message, OutputFormat, Prompt,
+    Update, Usage,
 };
 use tokio::time::{Instant, timeout_at};
 
 use crate::blocking::blocking;
 use crate::body::Parsed;
+use crate::cache_miss::Outline;
 use crate::error::{ApiError, Result};
 use crate::exchange::Exchange;
 use crate::json::Object;
 use crate::memory::Kept;
-use crate::request::{Reader, Spellings};
+use crate::request::{Reader, start_chat};
 use crate::served::Served;
 use crate::sse::{self, Frames};
 
@@ -37,6 +38,9 @@ pub trait Reply: Send {
     fn begin(&mut self, _stream: &mut Frames) {}
 
     fn event(&mut self, choice: usize, event: Event, stream: Option<&mut Frames>);
+
+    /// The model's first token came then, whenever it gave an event.
+    fn first_token(&mut self, _at: std::time::Instant) {}
 
     fn keep_alive(&mut self, stream: &mut Frames) {
         stream.keep_alive();
@@ -76,9 +80,11 @@ struct Run {
     /// Of each prompt.
     choices: usize,
     usage: Usage,
+    /// Of a conversation, until the engine has begun on it.
+    outline: Option<Outline>,
     exchange: Arc<Exchange>,
     kept: Kept,
-    _served: Served,
+    served: Served,
 }
 
 impl Run {
@@ -93,7 +99,11 @@ impl Run {
         let shows_stop_string = request.or_default("include_stop_str_in_output")?;
         let Job { input, options, reply } = read(&mut reader, request)?;
         let kept = Kept::new(served.model.account(), streams)?;
-        let generation = submit(&served.model, input, &options, &reader.spellings)?;
+        let outline = match &input {
+            Input::Chat(messages, chat) => Some(Outline::new(&served.name, messages, chat)),
+            _ => None,
+        };
+        let generation = submit(&reader, input, &options)?;
         exchange.record().ending = Some("cancelled");
         let (choices, usage) = (options.choices, Usage::default());
         Ok(Self {
@@ -103,9 +113,10 @@ impl Run {
             shows_stop_string,
             choices,
             usage,
+            outline,
             exchange,
+            served,
             kept,
-            _served: served,
         })
     }
 
@@ -175,8 +186,12 @@ impl Run {
                 self.usage.prompt_tokens += usage.prompt_tokens;
                 self.usage.cached_tokens += usage.cached_tokens;
             }
-        } else {
-            record.first_token.get_or_insert(now);
+            if let Some(outline) = self.outline.take() {
+                record.cache_miss = self.served.conversations.prompts.explain(outline, *usage);
+            }
+        } else if let (None, Some(at)) = (record.first_token, self.generation.first_token_at()) {
+            record.first_token = Some(now.saturating_sub(at.elapsed()));
+            self.reply.first_token(at);
         }
         if let Event::Finished(reason, usage) = event {
             self.usage.output_tokens += usage.output_tokens;
@@ -187,15 +202,13 @@ impl Run {
     }
 }
 
-fn submit(
-    model: &Model,
-    input: Input,
-    options: &GenerateOptions,
-    spellings: &Spellings,
-) -> Result<Generation> {
+fn submit(reader: &Reader, input: Input, options: &GenerateOptions) -> Result<Generation> {
+    let model = &reader.served.model;
     match input {
-        Input::Chat(messages, chat) => model.chat(&messages, &chat, options),
+        Input::Chat(messages, chat) => {
+            start_chat(model, messages, &chat, options, reader.truncates)
+        }
         Input::Prompts(prompts, format) => model.complete(&prompts, format, options),
     }
-    .map_err(|error| spellings.explain(error))
+    .map_err(|error| reader.spellings.explain(error))
 }

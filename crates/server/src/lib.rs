@@ -8,6 +8,7 @@ mod access;
 mod api;
 mod blocking;
 mod body;
+mod cache_miss;
 mod connection;
 mod dialect;
 mod dispatch;
@@ -29,6 +30,7 @@ mod routes;
 mod served;
 mod sse;
 mod state;
+mod stored;
 mod wire;
 
 pub use listen::{Server, StartError};

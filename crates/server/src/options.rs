@@ -21,6 +21,8 @@ pub struct Options {
     pub allowed_hosts: Vec<String>,
     /// The hosts, each with an optional port, that images may be fetched from.
     pub allowed_media_hosts: Vec<String>,
+    /// Leaves unconstrained the calls that a model chooses to make, except those of strict tools.
+    pub free_tool_calls: bool,
     /// The limit on the memory of the whole process, if there is one.
     pub memory_ceiling: Option<u64>,
 }
@@ -36,13 +38,24 @@ impl Default for Options {
             cors_origins: Vec::new(),
             allowed_hosts: Vec::new(),
             allowed_media_hosts: Vec::new(),
+            free_tool_calls: false,
             memory_ceiling: None,
         }
     }
 }
 
 impl Options {
-    /// The memory for requests that are being received and read, which a plan should set aside.
+    /// All the memory that a plan should set aside for the server.
+    pub fn reserved_bytes(&self) -> u64 {
+        self.request_bytes() + self.stored_bytes()
+    }
+
+    /// The memory for stored responses.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.request_bytes() / 8
+    }
+
+    /// The memory for requests that are being received and read.
     pub fn request_bytes(&self) -> u64 {
         let (least, most) = limits::REQUEST_MEMORY.into_inner();
         self.memory_ceiling.map_or(most, |ceiling| (ceiling / 12).clamp(least, most))

@@ -11,6 +11,8 @@ pub struct Record {
     /// Unset if the client left before any answer.
     pub status: Option<StatusCode>,
     pub usage: Option<Usage>,
+    /// Where its prompt parted from the nearest recent one, if it missed the cache.
+    pub cache_miss: Option<String>,
     pub admitted: Option<Duration>,
     pub first_token: Option<Duration>,
     /// A word for how it ended.

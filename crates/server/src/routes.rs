@@ -22,6 +22,8 @@ pub fn router(app: App, access: Access) -> Router {
         .route("/v1/chat/completions", generate(OPENAI, chat::read))
         .route("/v1/completions", generate(OPENAI, completions::read))
         .route("/v1/responses", generate(RESPONSES, responses::read))
+        .route("/v1/responses/input_tokens", answer(RESPONSES, responses::input_tokens))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/messages", generate(ANTHROPIC, messages::read))
         .route("/v1/messages/count_tokens", answer(ANTHROPIC, messages::count_tokens))
         .route("/v1/audio/transcriptions", audio::route(audio::Task::Transcribe))

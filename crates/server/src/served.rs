@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use kiln::Model;
 
+use crate::Options;
 use crate::body::RequestMemory;
+use crate::cache_miss::RecentPrompts;
 use crate::fetch::Fetcher;
+use crate::stored::StoredResponses;
 
 /// The model stays loaded for as long as a clone of this lives.
 #[derive(Clone)]
@@ -15,4 +18,22 @@ pub struct Served {
     pub name: String,
     pub memory: Arc<RequestMemory>,
     pub fetcher: Arc<Fetcher>,
+    pub conversations: Arc<Conversations>,
+}
+
+/// How the server treats conversations, and what it remembers of them from turn to turn.
+pub struct Conversations {
+    pub free_tool_calls: bool,
+    pub responses: StoredResponses,
+    pub prompts: RecentPrompts,
+}
+
+impl Conversations {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            free_tool_calls: options.free_tool_calls,
+            responses: StoredResponses::new(options.stored_bytes() as usize),
+            prompts: RecentPrompts::default(),
+        }
+    }
 }

@@ -12,7 +12,7 @@ use crate::dialect::Dialect;
 use crate::error::{ApiError, Result, excerpt};
 use crate::fetch::Fetcher;
 use crate::metrics::Metrics;
-use crate::served::Served;
+use crate::served::{Conversations, Served};
 use crate::wire::unix_time;
 
 #[derive(Clone)]
@@ -23,6 +23,7 @@ pub struct App {
     pub started: u64,
     pub memory: Arc<RequestMemory>,
     pub fetcher: Arc<Fetcher>,
+    pub conversations: Arc<Conversations>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -34,6 +35,7 @@ impl App {
             started: unix_time(),
             memory: Arc::new(RequestMemory::new(options)),
             fetcher: Arc::new(Fetcher::new(&options.allowed_media_hosts)),
+            conversations: Arc::new(Conversations::new(options)),
             metrics: Arc::default(),
         }
     }
@@ -45,8 +47,8 @@ impl App {
         dialect: Dialect,
     ) -> Result<impl Future<Output = Result<Served>> + use<>> {
         self.check_model(name.filter(|_| !dialect.takes_any_name))?;
-        let Self { model, name, memory, fetcher, .. } = self.clone();
-        Ok(async { Ok(Served { model, name, memory, fetcher }) })
+        let Self { model, name, memory, fetcher, conversations, .. } = self.clone();
+        Ok(async { Ok(Served { model, name, memory, fetcher, conversations }) })
     }
 
     /// Checks the `model` of a request to one of OpenAI's routes.
@@ -64,5 +66,11 @@ impl App {
 impl FromRef<App> for Arc<RequestMemory> {
     fn from_ref(app: &App) -> Self {
         app.memory.clone()
+    }
+}
+
+impl FromRef<App> for Arc<Conversations> {
+    fn from_ref(app: &App) -> Self {
+        app.conversations.clone()
     }
 }

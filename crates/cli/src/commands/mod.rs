@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod doctor;
 pub mod hub;
+pub mod launch;
 pub mod perplexity;
 pub mod quantize;
 pub mod run;

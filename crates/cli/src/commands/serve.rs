@@ -44,6 +44,9 @@ pub struct Args {
     /// Fetch the images that requests name from this host
     #[arg(long, value_name = "HOST")]
     allow_media_host: Vec<String>,
+    /// Do not hold the calls that a model chooses to make to their tools, unless those are strict
+    #[arg(long)]
+    free_tool_calls: bool,
     #[command(flatten)]
     load: LoadArgs,
 }
@@ -61,12 +64,13 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         cors_origins: args.cors_origin,
         allowed_hosts: args.allow_host,
         allowed_media_hosts: args.allow_media_host,
+        free_tool_calls: args.free_tool_calls,
         memory_ceiling: (options.max_memory.is_some() || ceiling < TIGHT_BYTES).then_some(ceiling),
     };
     options.max_sequences = args.max_num_seqs;
-    options.reserved_memory = serving.request_bytes();
+    options.reserved_memory = serving.reserved_bytes();
     options.reserved_under =
-        |ceiling| Options { memory_ceiling: Some(ceiling), ..Options::default() }.request_bytes();
+        |ceiling| Options { memory_ceiling: Some(ceiling), ..Options::default() }.reserved_bytes();
     // A busy port should not cost a model's load first.
     let server = Server::bind(serving)?;
     Ok(server.serve(load::model(&args.model, &options)?)?)

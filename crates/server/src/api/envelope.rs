@@ -1,6 +1,5 @@
 //! What wraps the choices of both of OpenAI's completion APIs.
 
-use std::sync::OnceLock;
 use std::time::Instant;
 
 use axum::Json;
@@ -28,7 +27,7 @@ pub struct Envelope {
     created: u64,
     model: String,
     streams_usage: bool,
-    first_chunk: OnceLock<Instant>,
+    pub first_token: Option<Instant>,
 }
 
 #[derive(Serialize)]
@@ -49,11 +48,10 @@ impl Envelope {
             None => false,
         };
         let (id, created, model) = (new_id(names.id_prefix), unix_time(), served.name.clone());
-        Ok(Self { names, id, created, model, streams_usage, first_chunk: OnceLock::new() })
+        Ok(Self { names, id, created, model, streams_usage, first_token: None })
     }
 
     pub fn chunk(&self, choice: impl Serialize, stream: &mut Frames) {
-        self.first_chunk.get_or_init(Instant::now);
         let usage = self.streams_usage.then_some(Value::Null);
         stream.data(&self.body(self.names.chunk, &[choice], usage));
     }
@@ -62,7 +60,7 @@ impl Envelope {
         if self.streams_usage {
             let mut last = json!(self.body::<()>(self.names.chunk, &[], Some(usage_json(usage))));
             // In llama.cpp's spelling. A busy browser gets chunks in bursts, and cannot time them.
-            if let Some(began) = self.first_chunk.get().filter(|_| usage.output_tokens > 1) {
+            if let Some(began) = self.first_token.filter(|_| usage.output_tokens > 1) {
                 let speed = (usage.output_tokens - 1) as f64 / began.elapsed().as_secs_f64();
                 last["timings"] = json!({"predicted_per_second": speed});
             }

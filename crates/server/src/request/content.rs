@@ -1,25 +1,59 @@
 //! The content of a message: a string, or parts in any of the three APIs' spellings.
 
-use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use kiln::Part;
+use axum::http::StatusCode;
+use kiln::{Message, Part};
 use serde_json::Value;
 
-use super::Reader;
+use super::attachment::{file_in, openai_file};
+use super::reader::Reader;
+use super::skipped::note_skipped;
 use crate::error::Result;
 use crate::json::{Field, Object};
 use crate::limits;
 
-const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &base64::alphabet::STANDARD,
-    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
-
 /// Claude Code puts this line first in its system prompt, with a value that changes every time.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
+/// And between these tags it says how many tokens are left.
+const TOKEN_COUNT: [&str; 2] = ["<total_tokens>", "</total_tokens>"];
+const MAX_TOKEN_COUNT_BYTES: usize = 64;
+
+/// Where content stands, which decides what becomes of a part that the model cannot take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    /// The user's newest message, which they can still change: the request is refused.
+    Newest,
+    /// An earlier message of theirs, or a tool's result: the part becomes a note.
+    History,
+    /// The same, in a message of a role that has no images.
+    TextOnly,
+}
+
+impl Place {
+    /// The index of the user's newest message, if no turn of the assistant's has answered it.
+    pub fn newest(items: &[Object]) -> Option<usize> {
+        let has = |item: &Object, key, value| item.map.get(key).is_some_and(|found| found == value);
+        let newest = items.iter().rposition(|item| has(item, "role", "user"))?;
+        // A last message of the assistant's is only the start of its answer.
+        let is_answered = items[newest + 1..]
+            .iter()
+            .rev()
+            .skip(1)
+            .any(|item| !has(item, "role", "system") && !has(item, "role", "developer"));
+        (!is_answered).then_some(newest)
+    }
+
+    pub fn of_user(is_newest: bool) -> Self {
+        if is_newest { Self::Newest } else { Self::History }
+    }
+}
+
+/// Stands in the prompt for what the model is not shown.
+pub fn note(what: &str) -> Part {
+    Part::Text(format!("[{what} was here, which the model cannot read.]"))
+}
 
 impl Reader<'_> {
-    pub fn content(&mut self, content: Option<Field>) -> Result<Vec<Part>> {
+    pub fn content(&mut self, content: Option<Field>, place: Place) -> Result<Vec<Part>> {
         let Some(content) = content else { return Ok(Vec::new()) };
         let mut parts = Vec::new();
         match content.value {
@@ -28,7 +62,7 @@ impl Reader<'_> {
                 for item in content.read::<Vec<Field>>()? {
                     match item.value.as_str() {
                         Some(text) => parts.push(Part::Text(text.into())),
-                        None => parts.extend(self.block(&item.read()?)?),
+                        None => parts.extend(self.block(&item.read()?, place)?),
                     }
                 }
             }
@@ -38,90 +72,91 @@ impl Reader<'_> {
     }
 
     /// A block of an unknown type gives no parts.
-    pub fn block(&mut self, block: &Object) -> Result<Vec<Part>> {
+    pub fn block(&mut self, block: &Object, place: Place) -> Result<Vec<Part>> {
         let text = |key| Ok(vec![Part::Text(block.required(key)?)]);
-        match block.required("type")? {
-            "text" | "input_text" | "output_text" => text("text"),
-            "refusal" => text("refusal"),
-            "tool_reference" => text("tool_name"),
-            "search_result" => self.titled(block, block.field("content")),
-            "document" => self.document(block),
-            "image_url" | "input_image" => Ok(vec![self.openai_image(block)?]),
-            "image" => Ok(vec![self.anthropic_image(&block.required("source")?)?]),
-            kind @ ("input_audio" | "audio_url" | "video_url" | "file" | "input_file") => {
-                Err(block.invalid("type", format!("{kind} is not supported; send text or images")))
+        let unsupported =
+            |kind| block.invalid("type", format!("{kind} is not supported; send text or images"));
+        let (what, attachment) = match block.required("type")? {
+            "text" | "input_text" | "output_text" => return text("text"),
+            "refusal" => return text("refusal"),
+            "tool_reference" => return text("tool_name"),
+            "search_result" => return self.titled(block, block.field("content"), place),
+            "document" => {
+                let source: Object = block.required("source")?;
+                let file =
+                    match source.required("type")? {
+                        "text" => return self.titled(block, source.field("data"), place),
+                        "content" => return self.titled(block, source.field("content"), place),
+                        "base64" => file_in(&source.required("data")?, block.optional("title")?),
+                        _ => Err(block
+                            .invalid("source", "a document must be text; PDF is not supported")),
+                    };
+                ("A document", file)
             }
-            _ => Ok(Vec::new()),
+            "file" | "input_file" => ("A file", openai_file(block)),
+            "image_url" | "input_image" => ("An image", self.openai_image(block)),
+            "image" => ("An image", self.anthropic_image(&block.required("source")?)),
+            kind @ ("input_audio" | "audio_url") => ("A recording", Err(unsupported(kind))),
+            kind @ "video_url" => ("A video", Err(unsupported(kind))),
+            kind => {
+                note_skipped("content block", kind);
+                return Ok(Vec::new());
+            }
+        };
+        Ok(vec![self.or_note(what, attachment, place)?])
+    }
+
+    /// What is already in a conversation's history never fails its next turn.
+    pub fn or_note(&self, what: &str, attachment: Result<Part>, place: Place) -> Result<Part> {
+        let model = &self.served.model;
+        let is_readable = |image: &Part| {
+            let alone = Message::new(kiln::Role::User, vec![image.clone()]);
+            place == Place::History && model.chat_tokens(&[alone], &Default::default()).is_ok()
+        };
+        match attachment {
+            attachment if place == Place::Newest => attachment,
+            Ok(image @ Part::Image(_)) if !is_readable(&image) => Ok(note(what)),
+            Err(error) if error.status == StatusCode::BAD_REQUEST => Ok(note(what)),
+            attachment => attachment,
         }
     }
 
-    fn document(&mut self, block: &Object) -> Result<Vec<Part>> {
-        let source: Object = block.required("source")?;
-        match source.required("type")? {
-            "text" => self.titled(block, source.field("data")),
-            "content" => self.titled(block, source.field("content")),
-            _ => Err(block.invalid("source", "a document must be text; PDF is not supported")),
-        }
-    }
-
-    fn titled(&mut self, block: &Object, content: Option<Field>) -> Result<Vec<Part>> {
+    fn titled(
+        &mut self,
+        block: &Object,
+        content: Option<Field>,
+        place: Place,
+    ) -> Result<Vec<Part>> {
         let title = block.optional::<&str>("title")?.map(|title| Part::Text(format!("{title}\n")));
-        Ok(title.into_iter().chain(self.content(content)?).collect())
-    }
-
-    fn openai_image(&mut self, block: &Object) -> Result<Part> {
-        if let Some(file) = block.field("file_id") {
-            return Err(file.invalid("files are not stored here; send a data URL in image_url"));
-        }
-        let image: Field = block.required("image_url")?;
-        if image.value.is_string() {
-            return self.image_at(&image);
-        }
-        self.image_at(&image.read::<Object>()?.required("url")?)
-    }
-
-    fn anthropic_image(&mut self, source: &Object) -> Result<Part> {
-        if source.kind(&["base64", "url"])? == "url" {
-            return self.image_at(&source.required("url")?);
-        }
-        let data: Field = source.required("data")?;
-        decode_image(data.read()?).map_err(|reason| data.invalid(reason))
-    }
-
-    fn image_at(&mut self, url: &Field) -> Result<Part> {
-        let text: &str = url.read()?;
-        if text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:")) {
-            let data = text.split_once(";base64,").map(|(_, data)| data);
-            let data = data.ok_or_else(|| url.invalid("an image's data URL must be base64"))?;
-            return decode_image(data).map_err(|reason| url.invalid(reason));
-        }
-        if !self.served.model.info().takes_images {
-            return Err(url.invalid("this model takes no images"));
-        }
-        let file = self.served.fetcher.fetch(url, &mut self.downloads, &self.served.memory)?;
-        Ok(Part::Image(file.into()))
+        Ok(title.into_iter().chain(self.content(content, place)?).collect())
     }
 }
 
-fn decode_image(data: &str) -> Result<Part, String> {
-    // Command-line encoders wrap their lines.
-    let unwrapped = |_| BASE64.decode(data.split_ascii_whitespace().collect::<String>());
-    match BASE64.decode(data).or_else(unwrapped) {
-        Ok(file) => Ok(Part::Image(file.into())),
-        Err(reason) => Err(format!("the image is not valid base64: {reason}")),
-    }
-}
-
-/// Drops the billing header, which would keep every prompt from matching the cache.
+/// Drops what changes with each request, and would keep every prompt from matching the cache.
 pub fn system_parts(parts: Vec<Part>) -> Vec<Part> {
-    let keep = |part| match part {
-        Part::Text(text) if text.trim_start().starts_with(BILLING_HEADER) => {
-            let rest = text.trim_start().split_once('\n')?.1.trim_start();
-            (!rest.is_empty()).then(|| Part::Text(rest.into()))
+    let keep = |part| {
+        let Part::Text(sent) = part else { return Some(part) };
+        let mut text = sent.as_str();
+        if text.trim_start().starts_with(BILLING_HEADER) {
+            text = text.trim_start().split_once('\n')?.1.trim_start();
         }
-        other => Some(other),
+        let text = without_token_count(text);
+        (text == sent || !text.trim().is_empty()).then_some(Part::Text(text))
     };
     parts.into_iter().filter_map(keep).collect()
+}
+
+fn without_token_count(text: &str) -> String {
+    let [open, close] = TOKEN_COUNT;
+    let mut pieces = text.split(open);
+    let mut kept = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        match piece.split_once(close).filter(|(count, _)| count.len() <= MAX_TOKEN_COUNT_BYTES) {
+            Some((_, rest)) => kept.push_str(rest),
+            None => kept.extend([open, piece]),
+        }
+    }
+    kept
 }
 
 /// The `text` of each of a list's items, as paragraphs.
@@ -141,19 +176,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_billing_header_goes_and_the_text_after_it_stays() {
+    fn what_changes_with_each_request_goes_and_the_text_around_it_stays() {
         let parts = |texts: &[&str]| texts.iter().map(|&text| Part::Text(text.into())).collect();
-        let sent =
-            ["x-anthropic-billing-header: a;", "One.", "x-anthropic-billing-header: b\nTwo."];
+        let sent = [
+            "x-anthropic-billing-header: a;",
+            "On<total_tokens>12 tokens left</total_tokens>e.",
+            "<total_tokens>8 tokens left</total_tokens>\n",
+            "x-anthropic-billing-header: b\nTwo.",
+        ];
         let kept: Vec<Part> = parts(&["One.", "Two."]);
         assert_eq!(system_parts(parts(&sent)), kept);
-    }
-
-    #[test]
-    fn base64_may_be_wrapped_or_unpadded() {
-        for data in ["AQIDBA==", "AQID\r\nBA==\n", "AQIDBA"] {
-            assert_eq!(decode_image(data), Ok(Part::Image([1, 2, 3, 4].into())));
-        }
-        assert!(decode_image("AQ*D").is_err());
     }
 }

@@ -3,7 +3,7 @@
 use kiln::OutputFormat;
 use serde_json::Value;
 
-use super::Reader;
+use super::reader::Reader;
 use crate::error::{ApiError, Result};
 use crate::json::{Field, Object};
 
@@ -44,7 +44,7 @@ impl Reader<'_> {
         for (field, read) in fields {
             let Some(format) = read(&field)? else { continue };
             match &found {
-                Some((other, earlier)) if *earlier != format => {
+                Some((other, earlier)) if strict(earlier.clone()) != strict(format.clone()) => {
                     return Err(field.invalid(format!("cannot be used together with {other}")));
                 }
                 _ => found = Some((field.path, format)),
@@ -54,6 +54,14 @@ impl Reader<'_> {
             self.spellings.note("response_format", path);
             format
         }))
+    }
+}
+
+/// The format that is refused if it cannot be enforced in full.
+pub fn strict(format: OutputFormat) -> OutputFormat {
+    match format {
+        OutputFormat::LenientJsonSchema(schema) => OutputFormat::JsonSchema(schema),
+        format => format,
     }
 }
 
@@ -69,7 +77,13 @@ fn response_format(field: &Field) -> Result<Option<OutputFormat>> {
         // Chat wraps the schema once more than the other APIs do.
         _ => {
             let holder = format.optional("json_schema")?.unwrap_or(format);
-            schema_format(&holder.required("schema")?).map(Some)
+            let is_strict: bool = holder.or_default("strict")?;
+            Ok(Some(match schema_format(&holder.required("schema")?)? {
+                OutputFormat::JsonSchema(schema) if !is_strict => {
+                    OutputFormat::LenientJsonSchema(schema)
+                }
+                format => format,
+            }))
         }
     }
 }
@@ -107,7 +121,11 @@ fn choice(field: &Field) -> Result<Option<OutputFormat>> {
 /// SillyTavern sends an empty grammar for none.
 fn grammar(field: &Field) -> Result<Option<OutputFormat>> {
     let text: String = field.read()?;
-    Ok((!text.is_empty()).then_some(OutputFormat::Lark(text)))
+    let defines_root =
+        |line: &str| line.split_once("::=").is_some_and(|(name, _)| name.trim() == "root");
+    let is_gbnf = text.trim_start_matches('\u{feff}').lines().any(defines_root);
+    let format = if is_gbnf { OutputFormat::Gbnf } else { OutputFormat::Lark };
+    Ok((!text.is_empty()).then(|| format(text)))
 }
 
 fn unsupported(field: &Field) -> Result<Option<OutputFormat>> {

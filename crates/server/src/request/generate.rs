@@ -1,8 +1,11 @@
 //! The options that every route takes for how to generate and when to stop.
 
-use kiln::{GenerateOptions, Model};
+use kiln::GenerateOptions;
 
-use super::{Reader, refuse_unsupported, sampling, unsupported};
+use super::reader::Reader;
+use super::sampling;
+use super::token_ids::token_ids;
+use super::unsupported::{self, refuse_unsupported};
 use crate::error::Result;
 use crate::json::{Field, Object};
 use crate::limits;
@@ -46,6 +49,11 @@ fn seed(request: &Object) -> Result<Option<u64>> {
     }
 }
 
+/// A count of at least `least`. As in llama.cpp and LM Studio, -1 is no limit.
+pub fn limit(field: Option<Field>, least: usize) -> Result<Option<usize>> {
+    field.filter(|field| *field.value != -1).map(|it| it.within(least..=usize::MAX)).transpose()
+}
+
 /// One string or a list. An empty string stops nothing.
 pub fn stop_strings(field: Option<Field>) -> Result<Vec<String>> {
     let Some(field) = field else { return Ok(Vec::new()) };
@@ -59,16 +67,6 @@ pub fn stop_strings(field: Option<Field>) -> Result<Vec<String>> {
     }
     stops.retain(|stop| !stop.is_empty());
     Ok(stops)
-}
-
-pub fn token_ids(model: &Model, field: &Field) -> Result<Vec<u32>> {
-    let (ids, vocabulary): (Vec<u32>, _) = (field.read()?, model.info().vocabulary);
-    match ids.iter().find(|&&id| id as usize >= vocabulary) {
-        Some(id) => {
-            Err(field.invalid(format!("token {id} is outside the vocabulary of {vocabulary}")))
-        }
-        None => Ok(ids),
-    }
 }
 
 /// How many of the likeliest tokens to report.

@@ -3,7 +3,7 @@
 use kiln::{Model, Sampling};
 use serde_json::Value;
 
-use super::token_ids;
+use super::token_ids::token_ids;
 use crate::error::{Result, excerpt};
 use crate::json::{Field, FromField, Object};
 use crate::limits;

@@ -2,14 +2,17 @@
 
 use kiln::{ChatOptions, Message, PromptEnd, Role};
 
+use super::generate::limit;
+use super::reader::Reader;
 use crate::error::Result;
 use crate::json::Object;
 
 const EFFORTS: &[&str] = &["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// vLLM's and llama.cpp's fields, which all three chat APIs take.
-pub fn read_template_options(request: &Object) -> Result<ChatOptions> {
+pub fn read_template_options(reader: &Reader, request: &Object) -> Result<ChatOptions> {
     let mut options = ChatOptions::default();
+    options.free_tool_calls = reader.served.conversations.free_tool_calls;
     if let Some(kwargs) = request.optional::<Object>("chat_template_kwargs")? {
         options.thinking = kwargs.optional("enable_thinking")?;
         options.template_kwargs = kwargs.map.clone();
@@ -17,7 +20,7 @@ pub fn read_template_options(request: &Object) -> Result<ChatOptions> {
     options.thinking = options.thinking.or(request.optional("enable_thinking")?);
     options.reasoning_effort = read_effort(request, "reasoning_effort")?;
     let budgets = ["thinking_budget", "thinking_token_budget", "reasoning_budget"];
-    options.thinking_budget = request.any_field(&budgets).map(|it| it.read()).transpose()?;
+    options.thinking_budget = limit(request.any_field(&budgets), 0)?;
     if let Some(reasoning) = request.optional::<Object>("reasoning")? {
         options.reasoning_effort = read_effort(&reasoning, "effort")?.or(options.reasoning_effort);
         options.thinking = reasoning.optional("enabled")?.or(options.thinking);

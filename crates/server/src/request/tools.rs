@@ -8,6 +8,9 @@ use serde_json::Value;
 use crate::error::{Result, excerpt};
 use crate::json::{Field, Object};
 
+const KINDS: [&str; 6] =
+    ["function", "custom", "shell", "local_shell", "apply_patch", "tool_search"];
+
 /// A function whose schema is under `schema_key`.
 pub fn function_tool(function: &Object, schema_key: &str) -> Result<Tool> {
     let name: String = function.required("name")?;
@@ -29,14 +32,14 @@ pub fn read_tool_choice(request: &Object, options: &mut ChatOptions) -> Result<(
         return Ok(());
     }
     let choice: Object = field.read()?;
-    if choice.kind(&["function", "custom", "allowed_tools"])? != "allowed_tools" {
+    if choice.required::<&str>("type")? != "allowed_tools" {
         options.tool_choice = ToolChoice::Named(chosen_name(&choice)?.into());
         return Ok(());
     }
     let allowed = choice.optional("allowed_tools")?.unwrap_or(choice);
     options.tool_choice = mode(&allowed.required("mode")?)?;
     let entries: Vec<Object> = allowed.required("tools")?;
-    let is_function = |entry: &&Object| entry.kind(&["function", "custom"]).is_ok();
+    let is_function = |entry: &&Object| entry.kind(&KINDS).is_ok();
     let names =
         entries.iter().filter(is_function).map(chosen_name).collect::<Result<HashSet<_>>>()?;
     options.tools.retain(|tool| names.contains(tool.name.as_str()));
@@ -55,7 +58,13 @@ fn mode(field: &Field) -> Result<ToolChoice> {
     })
 }
 
-/// Chat nests the name under `function`, and Responses does not.
+/// Chat nests the name under its kind, and Responses does not. A tool that OpenAI defines has its
+/// kind for a name.
 fn chosen_name<'a>(choice: &Object<'a>) -> Result<&'a str> {
-    choice.optional::<Object>("function")?.as_ref().unwrap_or(choice).required("name")
+    match choice.kind(&KINDS)? {
+        kind @ ("function" | "custom") => {
+            choice.optional::<Object>(kind)?.as_ref().unwrap_or(choice).required("name")
+        }
+        kind => Ok(kind),
+    }
 }

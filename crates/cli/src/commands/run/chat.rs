@@ -28,7 +28,7 @@ pub fn run(mut conversation: Conversation) -> anyhow::Result<()> {
             ("/help", "") => eprintln!("{HELP}"),
             ("/clear", "") => conversation.messages.retain(|message| message.role == Role::System),
             ("/image", path) => match input::read_file(path.trim().as_ref()) {
-                Ok(file) => conversation.images.push(Part::Image(file.into())),
+                Ok(file) => conversation.attached.push(Part::Image(file.into())),
                 Err(error) => tracing::error!("{error:#}"),
             },
             _ => answer(&mut conversation, line)?,

@@ -51,7 +51,7 @@ impl Asked {
             return Err(ApiError::invalid("include", "needs the response_format json"));
         }
         let mut options = TranscribeOptions::default();
-        options.language = form.text("language")?.map(String::from);
+        options.language = form.text("language")?.filter(|name| *name != "auto").map(String::from);
         options.prompt = form.text("prompt")?.map(String::from);
         options.temperature = form.value("temperature", "a number from 0 to 1")?.unwrap_or(0.0);
         options.max_tokens = form.value("max_completion_tokens", "a whole number")?;

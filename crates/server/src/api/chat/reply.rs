@@ -1,6 +1,9 @@
 //! Writes a chat completion. A choice gathers events; a stream empties it after each one, and a
 //! whole reply once at the end.
 
+use std::collections::HashSet;
+use std::time::Instant;
+
 use axum::response::Response;
 use kiln::{Event, GenerateOptions, Model, ScoredToken, Usage};
 use serde::Serialize;
@@ -12,6 +15,7 @@ use crate::api::{finish_reason, new_id};
 use crate::error::Result;
 use crate::job::Reply;
 use crate::json::Object;
+use crate::request::custom_input;
 use crate::served::Served;
 use crate::sse::Frames;
 
@@ -21,7 +25,8 @@ const NAMES: Names =
 pub struct ChatReply {
     envelope: Envelope,
     /// Set if logprobs are wanted.
-    speller: Option<Model>,
+    model: Option<Model>,
+    custom_tools: HashSet<String>,
     choices: Vec<Choice>,
 }
 
@@ -47,6 +52,8 @@ struct Call {
     /// The id and the name, unless they have been sent.
     head: Option<(String, String)>,
     arguments: String,
+    /// Its text is inside the JSON, and is sent when that is whole.
+    is_custom: bool,
 }
 
 #[derive(Serialize)]
@@ -72,17 +79,23 @@ struct WireLogprobs<'a> {
 }
 
 impl ChatReply {
-    pub fn new(served: &Served, request: &Object, options: &GenerateOptions) -> Result<Self> {
+    pub fn new(
+        served: &Served,
+        request: &Object,
+        options: &GenerateOptions,
+        custom_tools: HashSet<String>,
+    ) -> Result<Self> {
         Ok(Self {
             envelope: Envelope::new(served, request, NAMES)?,
-            speller: options.logprobs.map(|_| served.model.clone()),
+            custom_tools,
+            model: options.logprobs.map(|_| served.model.clone()),
             choices: vec![Choice::default(); options.choices],
         })
     }
 
     fn wire<'a>(&'a self, index: usize, content: Content, unsent: &'a Unsent) -> WireChoice<'a> {
         let is_wanted = !unsent.tokens.is_empty() || matches!(content, Content::Message(_));
-        let logprobs = self.speller.as_ref().filter(|_| is_wanted).map(|model| WireLogprobs {
+        let logprobs = self.model.as_ref().filter(|_| is_wanted).map(|model| WireLogprobs {
             content: Logprobs { model, tokens: &unsent.tokens },
             refusal: (),
         });
@@ -106,27 +119,40 @@ impl ChatReply {
 impl Reply for ChatReply {
     fn event(&mut self, index: usize, event: Event, stream: Option<&mut Frames>) {
         let Choice { calls_begun, unsent, .. } = &mut self.choices[index];
+        let is_within_call = matches!(event, Event::ToolCallStart(_) | Event::ToolCallArguments(_));
         match event {
             Event::Thinking(text) => unsent.thinking += &text,
             Event::Text(text) => unsent.text += &text,
             Event::ToolCallStart(name) => {
-                let head = Some((new_id("call_"), name));
-                unsent.calls.push(Call { index: *calls_begun, head, arguments: String::new() });
+                let is_custom = self.custom_tools.contains(&name);
+                let (index, head) = (*calls_begun, Some((new_id("call_"), name)));
+                unsent.calls.push(Call { index, head, arguments: String::new(), is_custom });
                 *calls_begun += 1;
             }
             Event::ToolCallBroken => return drop(unsent.calls.pop()),
+            Event::ToolCallEnd if !unsent.calls.is_empty() => {}
             Event::ToolCallArguments(arguments) => match unsent.calls.last_mut() {
                 Some(call) => call.arguments += &arguments,
-                None => unsent.calls.push(Call { index: *calls_begun - 1, head: None, arguments }),
+                None => unsent.calls.push(Call {
+                    index: *calls_begun - 1,
+                    head: None,
+                    arguments,
+                    is_custom: false,
+                }),
             },
             Event::Finished(reason, _) => unsent.finish_reason = Some(finish_reason(&reason)),
             // A token's logprobs go out with the text that it completes.
             Event::Logprobs(token) => return unsent.tokens.push(token),
             _ => return,
         }
-        if let Some(stream) = stream {
+        let waits = is_within_call && unsent.calls.last().is_some_and(|call| call.is_custom);
+        if let Some(stream) = stream.filter(|_| !waits) {
             self.flush(index, stream);
         }
+    }
+
+    fn first_token(&mut self, at: Instant) {
+        self.envelope.first_token = Some(at);
     }
 
     fn end(&mut self, usage: Usage, stream: &mut Frames) {
@@ -166,6 +192,10 @@ impl Call {
     fn whole(&self) -> Value {
         let arguments = &self.arguments;
         match &self.head {
+            Some((id, name)) if self.is_custom => {
+                let custom = json!({"name": name, "input": custom_input(arguments)});
+                json!({"id": id, "type": "custom", "custom": custom})
+            }
             Some((id, name)) => {
                 let function = json!({"name": name, "arguments": arguments});
                 json!({"id": id, "type": "function", "function": function})

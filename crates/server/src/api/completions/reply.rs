@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use std::time::Instant;
+
 use axum::response::Response;
 use kiln::{Event, GenerateOptions, Model, ScoredToken, Usage};
 use serde::ser::SerializeMap;
@@ -117,6 +119,10 @@ impl Reply for CompletionReply {
             unsent.text.clear();
             unsent.logprobs.as_mut().map(std::mem::take);
         }
+    }
+
+    fn first_token(&mut self, at: Instant) {
+        self.envelope.first_token = Some(at);
     }
 
     fn end(&mut self, usage: Usage, stream: &mut Frames) {

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::job::{Input, Job};
 use crate::json::{Field, Object};
 use crate::limits;
-use crate::request::{Reader, Unsupported, logprob_count, refuse_unsupported, token_ids};
+use crate::request::{Reader, Unsupported, limit, logprob_count, refuse_unsupported, token_ids};
 
 /// As OpenAI has it.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -20,8 +20,11 @@ pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
     let served = reader.served;
     refuse_unsupported(request, UNSUPPORTED)?;
     let min_tokens = request.or_default("min_tokens")?;
-    let max_tokens = request.optional("max_tokens")?.unwrap_or(DEFAULT_MAX_TOKENS.max(min_tokens));
-    let mut options = reader.generate_options(request, Some(max_tokens))?;
+    let max_tokens = match request.field("max_tokens") {
+        None => Some(DEFAULT_MAX_TOKENS.max(min_tokens)),
+        given => limit(given, 0)?,
+    };
+    let mut options = reader.generate_options(request, max_tokens)?;
     let echoes: bool = request.or_default("echo")?;
     options.logprobs = logprob_count(request, "logprobs")?;
     options.prompt_logprobs = options.logprobs.filter(|_| echoes);

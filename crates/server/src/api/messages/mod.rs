@@ -1,5 +1,6 @@
 //! Anthropic's `/v1/messages`.
 
+mod client_tools;
 mod reply;
 mod request;
 mod signature;

@@ -27,6 +27,9 @@ struct Draft {
     /// By block index, with null for one that is left out.
     content: Vec<Value>,
     finish: Option<FinishReason>,
+    max_tokens: usize,
+    /// The reply ended short of `max_tokens`.
+    had_tokens_left: bool,
 }
 
 struct BlockWriter<'a> {
@@ -42,7 +45,15 @@ impl MessageReply {
         };
         let model = request.optional("model")?.unwrap_or_else(|| served.name.clone());
         let id = new_id("msg_");
-        let message = Draft { id, model, hides_thinking, content: Vec::new(), finish: None };
+        let message = Draft {
+            id,
+            model,
+            hides_thinking,
+            content: Vec::new(),
+            finish: None,
+            max_tokens: request.required("max_tokens")?,
+            had_tokens_left: false,
+        };
         Ok(Self { has_started: false, blocks: Blocks::default(), message })
     }
 }
@@ -55,7 +66,10 @@ impl Reply for MessageReply {
                 stream
                     .typed(&json!({"type": "message_start", "message": self.message.json(*usage)}));
             }
-            (Event::Finished(reason, _), _) => self.message.finish = Some(reason.clone()),
+            (Event::Finished(reason, usage), _) => {
+                self.message.finish = Some(reason.clone());
+                self.message.had_tokens_left = usage.output_tokens < self.message.max_tokens;
+            }
             _ => {}
         }
         self.blocks.push(&event, &mut BlockWriter { message: &mut self.message, stream });
@@ -102,6 +116,9 @@ impl Draft {
             None => (None, None),
             Some(FinishReason::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
             Some(FinishReason::ToolCalls) => (Some("tool_use"), None),
+            Some(FinishReason::Length) if self.had_tokens_left => {
+                (Some("model_context_window_exceeded"), None)
+            }
             Some(FinishReason::Length) => (Some("max_tokens"), None),
             Some(_) => (Some("end_turn"), None),
         }

@@ -4,14 +4,15 @@ use axum::Json;
 use kiln::{ChatOptions, Message, Part, PromptEnd, Role, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
+use super::client_tools::client_tool;
 use super::reply::MessageReply;
 use super::signature;
 use crate::error::Result;
 use crate::job::{Input, Job};
 use crate::json::{Field, Object};
 use crate::request::{
-    Reader, Unsupported, function_tool, non_empty_list, read_effort, read_template_options,
-    refuse_unsupported, stop_strings, system_parts,
+    Place, Reader, Unsupported, function_tool, non_empty_list, note_skipped, read_effort,
+    read_template_options, refuse_unsupported, stop_strings, strict, system_parts,
 };
 use crate::served::Served;
 
@@ -19,7 +20,12 @@ const UNSUPPORTED: &[Unsupported] = &[
     Unsupported("n", "1", "a message has one reply"),
     Unsupported("container", "null", ""),
     Unsupported("mcp_servers", "null", "have the client call them"),
+    Unsupported("compaction", "null", "have the client shorten the conversation"),
+    Unsupported("thread", "null", "send the whole conversation as messages"),
 ];
+
+/// Claude Code adds its instructions to a turn of results inside this tag.
+const REMINDER: &str = "<system-reminder>";
 
 pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
     let mut options = reader.generate_options(request, Some(request.required("max_tokens")?))?;
@@ -40,23 +46,28 @@ pub fn count_tokens(served: &Served, request: &Object) -> Result<Json<Value>> {
 
 fn conversation(reader: &mut Reader, request: &Object) -> Result<(Vec<Message>, ChatOptions)> {
     refuse_unsupported(request, UNSUPPORTED)?;
-    let mut options = read_template_options(request)?;
+    let mut options = read_template_options(reader, request)?;
     read_tools(request, &mut options)?;
     let mut format = request.field("output_format");
     if let Some(config) = request.optional::<Object>("output_config")? {
         options.reasoning_effort = read_effort(&config, "effort")?.or(options.reasoning_effort);
         format = config.field("format").or(format);
     }
-    options.format = reader.format(request, format)?;
+    // Anthropic's own formats have no lenient kind.
+    let is_own = format.is_some();
+    options.format = reader.format(request, format)?.map(|it| if is_own { strict(it) } else { it });
 
     let mut messages = Vec::new();
     messages.extend(system_message(reader, request.field("system"))?);
-    for item in non_empty_list(&request.required("messages")?)? {
+    let items = non_empty_list(&request.required("messages")?)?;
+    let newest = Place::newest(&items);
+    for (index, item) in items.iter().enumerate() {
+        let place = Place::of_user(newest == Some(index));
         let content: Field = item.required("content")?;
         match item.required::<Field>("role")?.one_of(&["user", "assistant", "system"])? {
             "system" => messages.extend(system_message(reader, Some(content))?),
-            "user" => read_turn(reader, Role::User, content, &mut messages)?,
-            _ => read_turn(reader, Role::Assistant, content, &mut messages)?,
+            "user" => read_turn(reader, Role::User, place, content, &mut messages)?,
+            _ => read_turn(reader, Role::Assistant, Place::TextOnly, content, &mut messages)?,
         }
     }
     // A last message of the assistant's is the start of its reply.
@@ -73,9 +84,12 @@ fn conversation(reader: &mut Reader, request: &Object) -> Result<(Vec<Message>, 
 
 fn read_tools(request: &Object, options: &mut ChatOptions) -> Result<()> {
     for tool in request.or_default::<Vec<Object>>("tools")? {
-        // The other kinds are Anthropic's own, which come with no schema.
-        if tool.optional("type")?.is_none_or(|kind: &str| kind == "custom") {
-            options.tools.push(function_tool(&tool, "input_schema")?);
+        match tool.optional("type")?.unwrap_or("custom") {
+            "custom" => options.tools.push(function_tool(&tool, "input_schema")?),
+            kind => match client_tool(kind, tool.or_default("name")?) {
+                Some(known) => options.tools.push(known),
+                None => note_skipped("tool", kind),
+            },
         }
     }
     if let Some(choice) = request.optional::<Object>("tool_choice")? {
@@ -91,7 +105,7 @@ fn read_tools(request: &Object, options: &mut ChatOptions) -> Result<()> {
 }
 
 fn system_message(reader: &mut Reader, content: Option<Field>) -> Result<Option<Message>> {
-    let mut parts = system_parts(reader.content(content)?);
+    let mut parts = system_parts(reader.content(content, Place::TextOnly)?);
     parts.retain(|part| *part != Part::Text(String::new()));
     Ok((!parts.is_empty()).then(|| Message::new(Role::System, parts)))
 }
@@ -100,11 +114,12 @@ fn system_message(reader: &mut Reader, content: Option<Field>) -> Result<Option<
 fn read_turn(
     reader: &mut Reader,
     role: Role,
+    place: Place,
     content: Field,
     messages: &mut Vec<Message>,
 ) -> Result<()> {
     if !content.value.is_array() {
-        messages.push(Message::new(role, reader.content(Some(content))?));
+        messages.push(Message::new(role, reader.content(Some(content), place)?));
         return Ok(());
     }
     let (mut message, earlier_messages) = (Message::new(role, Vec::new()), messages.len());
@@ -120,8 +135,13 @@ fn read_turn(
             (_, kind @ ("tool_result" | "tool_use")) => {
                 return Err(block.invalid("type", format!("{kind} does not belong to this role")));
             }
-            _ => message.parts.extend(reader.block(&block)?),
+            _ => message.parts.extend(reader.block(&block, place)?),
         }
+    }
+    // As the user's, it would end the turn, and templates would drop that turn's thinking.
+    let is_reminder = |part: &Part| matches!(part, Part::Text(text) if text.starts_with(REMINDER));
+    if messages.len() > earlier_messages && message.parts.iter().all(is_reminder) {
+        message = Message::new(Role::System, system_parts(message.parts));
     }
     if !message.parts.is_empty() || messages.len() == earlier_messages {
         messages.push(message);
@@ -136,7 +156,8 @@ fn tool_use(block: &Object) -> Result<ToolCall> {
 }
 
 fn tool_result(reader: &mut Reader, block: &Object) -> Result<Message> {
-    let mut message = Message::new(Role::Tool, reader.content(block.field("content"))?);
+    let mut message =
+        Message::new(Role::Tool, reader.content(block.field("content"), Place::History)?);
     message.tool_call_id = Some(block.required("tool_use_id")?);
     // Templates have no flag for a failure.
     if block.or_default("is_error")? {

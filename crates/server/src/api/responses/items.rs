@@ -3,7 +3,8 @@
 use kiln::{Model, ScoredToken};
 use serde_json::{Value, json};
 
-use super::toolbox::{Toolbox, custom_input};
+use super::kinds::ToolKind;
+use super::toolbox::Toolbox;
 use crate::api::blocks::{Block, Ending, Kind, Writer};
 use crate::api::logprobs::Logprobs;
 use crate::api::new_id;
@@ -66,12 +67,11 @@ impl Items {
 
     fn new_call(&self, name: &str) -> Value {
         let tool = self.toolbox.identify(name);
-        let mut call = match tool.is_custom {
-            true => json!({"id": new_id("ctc_"), "type": "custom_tool_call", "input": ""}),
-            false => json!({"id": new_id("fc_"), "type": "function_call", "arguments": ""}),
-        };
-        call["call_id"] = json!(new_id("call_"));
-        call["name"] = json!(tool.name);
+        let mut call = json!({"id": new_id(tool.kind.id_prefix()), "call_id": new_id("call_")});
+        tool.kind.write_call(&mut call, "");
+        if tool.kind.fixed_name().is_none() {
+            call["name"] = json!(tool.name);
+        }
         if let Some(namespace) = tool.namespace {
             call["namespace"] = json!(namespace);
         }
@@ -100,13 +100,12 @@ impl ItemWriter<'_> {
     fn close_call(&mut self, block: &Block, name: &str) {
         let tool = self.items.toolbox.identify(name);
         let item = &mut self.items.output[block.index];
-        if tool.is_custom {
-            let input = custom_input(&block.text);
-            item["input"] = json!(input);
+        tool.kind.write_call(item, &block.text);
+        if tool.kind == ToolKind::Custom {
+            let input = item["input"].clone();
             self.send_within("custom_tool_call_input.delta", block, json!({"delta": input}));
             self.send_within("custom_tool_call_input.done", block, json!({"input": input}));
-        } else {
-            item["arguments"] = json!(block.text);
+        } else if tool.kind == ToolKind::Function {
             let fields = json!({"name": tool.name, "arguments": block.text});
             self.send_within("function_call_arguments.done", block, fields);
         }
@@ -142,8 +141,10 @@ impl Writer for ItemWriter<'_> {
                 fields["logprobs"] = self.items.logprobs(tokens);
                 "output_text.delta"
             }
-            // Its text is inside the JSON, and is sent when that is whole.
-            Kind::Call(name) if self.items.toolbox.identify(name).is_custom => return,
+            // Its own form is made from the JSON, when that is whole.
+            Kind::Call(name) if self.items.toolbox.identify(name).kind != ToolKind::Function => {
+                return;
+            }
             Kind::Call(_) => "function_call_arguments.delta",
         };
         self.send_within(name, block, fields);

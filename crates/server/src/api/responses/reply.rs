@@ -1,5 +1,7 @@
 //! Writes a response, and the events of its life.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use kiln::{Event, FinishReason, Usage};
@@ -11,8 +13,9 @@ use crate::api::blocks::Blocks;
 use crate::api::{new_id, unix_time};
 use crate::error::ApiError;
 use crate::job::Reply;
-use crate::served::Served;
+use crate::served::{Conversations, Served};
 use crate::sse::Frames;
+use crate::stored::Turn;
 
 /// Codex gives up on a stream that has only comments, so one keep-alive in this many is an event.
 const COMMENTS_PER_EVENT: usize = 60;
@@ -24,21 +27,32 @@ pub struct ResponseReply {
     items: Items,
     was_cut_short: bool,
     keep_alives: usize,
+    /// The request's items, if the response is to be stored.
+    input: Option<String>,
+    conversations: Arc<Conversations>,
 }
 
 impl ResponseReply {
-    pub fn new(served: &Served, settings: Value, toolbox: Toolbox) -> Self {
+    pub fn new(served: &Served, settings: Value, toolbox: Toolbox, input: Option<String>) -> Self {
         let mut response = settings;
         response["id"] = json!(new_id("resp_"));
         response["object"] = json!("response");
         response["created_at"] = json!(unix_time());
         response["model"] = json!(served.name);
         response["status"] = json!("in_progress");
-        for key in ["error", "incomplete_details", "usage"] {
+        for key in ["completed_at", "error", "incomplete_details", "usage"] {
             response[key] = Value::Null;
         }
         let items = Items::new(served.model.clone(), toolbox);
-        Self { response, blocks: Blocks::default(), items, was_cut_short: false, keep_alives: 0 }
+        Self {
+            response,
+            blocks: Blocks::default(),
+            items,
+            was_cut_short: false,
+            keep_alives: 0,
+            input,
+            conversations: served.conversations.clone(),
+        }
     }
 
     fn snapshot(&self) -> Value {
@@ -53,7 +67,7 @@ impl ResponseReply {
         self.items.send(name, fields, stream);
     }
 
-    /// Returns the final status.
+    /// Stores the finished response, and returns its status.
     fn settle(&mut self, usage: Usage) -> &'static str {
         let status = if self.was_cut_short { "incomplete" } else { "completed" };
         self.response["status"] = json!(status);
@@ -69,6 +83,9 @@ impl ResponseReply {
             "output_tokens_details": {"reasoning_tokens": usage.thinking_tokens},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
         });
+        if let Some(input) = self.input.take() {
+            self.conversations.responses.insert(Turn::new(input, &self.snapshot()));
+        }
         status
     }
 }

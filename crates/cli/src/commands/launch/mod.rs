@@ -1,0 +1,109 @@
+//! `kiln launch`.
+
+mod agents;
+mod server;
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ExitCode};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use agents::Agent;
+use anyhow::{Context, Result, bail};
+use server::{Endpoint, OwnServer};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::load::LoadArgs;
+
+const EXAMPLES: &str = "\
+Examples:
+  kiln launch claude mlx-community/Qwen3-8B-4bit
+  kiln launch codex -- exec \"Explain this repository.\"
+  kiln launch opencode --url http://studio.local:8000";
+const DEFAULT_URL: &str = "http://127.0.0.1:8000";
+const PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    agent: Agent,
+    /// Unless a running server has it, one is started for as long as the agent runs
+    /// [default: the running server's]
+    model: Option<String>,
+    /// A running server [default: http://127.0.0.1:8000, if one is there]
+    #[arg(long, env = "KILN_URL")]
+    url: Option<String>,
+    /// That server's key
+    #[arg(long, value_name = "KEY", env = "KILN_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// For the agent
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<OsString>,
+    #[command(flatten)]
+    load: LoadArgs,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    // Finding out that it is missing should not cost a model's load.
+    let program = args.agent.find()?;
+    let signal = Arc::new(AtomicUsize::new(0));
+    for number in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register_usize(number, signal.clone(), number as usize)?;
+    }
+    let (url, model) = (args.url.as_deref().unwrap_or(DEFAULT_URL), args.model.as_deref());
+    let load_flags = load_flags();
+    let (endpoint, _own_server) = match (Endpoint::find(url, args.api_key.as_deref(), model), model)
+    {
+        (Ok(endpoint), _) => {
+            if !load_flags.is_empty() {
+                tracing::warn!("the flags for loading have no effect on the server at {url}");
+            }
+            (endpoint, None)
+        }
+        (Err(error), _) if args.url.is_some() => return Err(error),
+        (Err(error), None) => bail!("{error:#}; name a model, to start a server for it"),
+        (Err(_), Some(model)) => {
+            let mut server = OwnServer::start(model, &load_flags, args.api_key.as_deref())?;
+            (server.wait(|| signal.load(Ordering::Relaxed) != 0)?, Some(server))
+        }
+    };
+    let mut command = args.agent.command(&program, &endpoint);
+    let agent = command.args(args.arguments).spawn();
+    wait_for(agent.with_context(|| format!("cannot start {}", program.display()))?, &signal)
+}
+
+/// The terminal sends Ctrl-C to the agent too, and what it means is the agent's to say.
+fn wait_for(mut agent: Child, signal: &AtomicUsize) -> Result<ExitCode> {
+    loop {
+        if let Some(status) = agent.try_wait()? {
+            let code = status.code().or(status.signal().map(|signal| 128 + signal));
+            return Ok(ExitCode::from(code.unwrap_or(1) as u8));
+        }
+        if let signal @ (SIGTERM | SIGHUP) = signal.swap(0, Ordering::Relaxed) as i32 {
+            // SAFETY: the call touches no memory, and the id is a child's that was not yet reaped.
+            unsafe { libc::kill(agent.id() as i32, signal) };
+        }
+        std::thread::sleep(PAUSE);
+    }
+}
+
+/// The flags of [`LoadArgs`] as they were typed, for `kiln serve` to read again.
+fn load_flags() -> Vec<OsString> {
+    let known = <LoadArgs as clap::Args>::augment_args(clap::Command::new("load"));
+    let mut typed = std::env::args_os().take_while(|word| word != "--");
+    let mut flags = Vec::new();
+    while let Some(word) = typed.next() {
+        let text = word.to_string_lossy().into_owned();
+        let name = text.strip_prefix("--").and_then(|rest| rest.split('=').next());
+        if let Some(flag) = known.get_arguments().find(|it| name.is_some() && it.get_long() == name)
+        {
+            flags.push(word);
+            if flag.get_action().takes_values() && !text.contains('=') {
+                flags.extend(typed.next());
+            }
+        }
+    }
+    flags
+}
