@@ -35,7 +35,10 @@ pub struct Args {
     /// A running server [default: http://127.0.0.1:8000, if one is there]
     #[arg(long, env = "KILN_URL")]
     url: Option<String>,
-    /// That server's key
+    /// Start a server for MODEL even if one is running
+    #[arg(long, requires = "model")]
+    new_server: bool,
+    /// The server's key
     #[arg(long, value_name = "KEY", env = "KILN_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// For the agent
@@ -54,18 +57,20 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }
     let (url, model) = (args.url.as_deref().unwrap_or(DEFAULT_URL), args.model.as_deref());
     let load_flags = load_flags();
-    let (endpoint, _own_server) = match (Endpoint::find(url, args.api_key.as_deref(), model), model)
-    {
-        (Ok(endpoint), _) => {
+    let key = args.api_key.as_deref();
+    let running = (!args.new_server).then(|| Endpoint::find(url, key, model));
+    let (endpoint, _own_server) = match (running, model) {
+        (Some(Ok(endpoint)), _) => {
             if !load_flags.is_empty() {
                 tracing::warn!("the flags for loading have no effect on the server at {url}");
             }
             (endpoint, None)
         }
-        (Err(error), _) if args.url.is_some() => return Err(error),
-        (Err(error), None) => bail!("{error:#}; name a model, to start a server for it"),
-        (Err(_), Some(model)) => {
-            let mut server = OwnServer::start(model, &load_flags, args.api_key.as_deref())?;
+        (Some(Err(error)), _) if args.url.is_some() => return Err(error),
+        (Some(Err(error)), None) => bail!("{error:#}; name a model, to start a server for it"),
+        (None, None) => unreachable!("--new-server requires a model"),
+        (_, Some(model)) => {
+            let mut server = OwnServer::start(model, &load_flags, key)?;
             (server.wait(|| signal.load(Ordering::Relaxed) != 0)?, Some(server))
         }
     };
