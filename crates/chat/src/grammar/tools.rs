@@ -114,6 +114,7 @@ pub(crate) fn json_calls(lark: &mut Lark, tools: &[HeldTool], key: &str) -> Expr
     })?;
     let kind = format!(r#"{} "\"function\"" "," {space}"#, label("type"));
     let kind = lark.tolerate("\"\"", &kind);
-    let end = lark.tolerate("\"}\"", &format!(r#""," {space} "\"id\"""#));
+    let id = format!(r#""," {space} {} /"[a-zA-Z0-9_-]{{1,64}}"/ {tight} "}}""#, label("id"));
+    let end = lark.tolerate("\"}\"", &id);
     Ok(format!(r#""{{" {tight} {kind} {} {call} {end}"#, label("name")))
 }
