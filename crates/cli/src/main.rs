@@ -1,14 +1,22 @@
 //! The `kiln` command. Results go to standard output, and everything else to standard error.
 
+mod columns;
 mod commands;
+mod config;
+mod home;
 mod input;
 mod load;
 mod log_queue;
 mod logging;
+mod names;
+mod offers;
 mod progress;
+mod values;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{bench, doctor, hub, launch, perplexity, quantize, run, serve, transcribe};
+use commands::{
+    bench, doctor, hub, launch, perplexity, quantize, remote, run, serve, show, transcribe,
+};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -23,7 +31,8 @@ Examples:
   kiln transcribe openai/whisper-base memo.m4a
   kiln doctor
 
-MODEL is a Hugging Face name (owner/name, optionally with @revision) or a folder.";
+MODEL is a Hugging Face name (owner/name[:TAG][@revision]) or its URL, a folder, a
+GGUF file, an alias from config.toml, or the name of a downloaded model without its owner.";
 
 /// Run and serve open models on the GPU or the CPU.
 #[derive(Parser)]
@@ -49,7 +58,15 @@ enum Command {
     /// Download a model, or its newest revision
     Pull(hub::PullArgs),
     /// List the downloaded models
-    List,
+    List(hub::ListArgs),
+    /// Say what a model is and whether it fits here, without downloading its weights
+    Show(show::Args),
+    /// Remove a downloaded model
+    Rm(hub::RemoveArgs),
+    /// List the models that a running server has loaded
+    Ps(remote::PsArgs),
+    /// Unload a model from a running server
+    Stop(remote::StopArgs),
     /// Write a quantized copy of a model, in MLX's format
     Quantize(quantize::Args),
     /// Measure how well a model predicts a text
@@ -78,7 +95,11 @@ fn main() -> ExitCode {
         },
         Command::Transcribe(args) => transcribe::main(args),
         Command::Pull(args) => hub::pull(args),
-        Command::List => hub::list(),
+        Command::List(args) => hub::list(args),
+        Command::Show(args) => show::main(args),
+        Command::Rm(args) => hub::remove(args),
+        Command::Ps(args) => remote::ps(args),
+        Command::Stop(args) => remote::stop(args),
         Command::Quantize(args) => quantize::main(args),
         Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),

@@ -93,6 +93,7 @@ pub enum Refusal {
 }
 
 /// The engine's load now, and its totals since it started.
+// Frozen: released without `non_exhaustive`, so new counters go into a new type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     pub running: usize,
@@ -113,6 +114,7 @@ pub struct Stats {
 }
 
 /// What is neither used nor cached is free.
+// Frozen, as `Stats` is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Occupancy {
     /// By running requests.

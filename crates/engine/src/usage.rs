@@ -1,4 +1,4 @@
-//! The counts and scores that a caller is given. Both are public in the `kiln` library, and frozen.
+//! The counts and scores that a caller is given. Both are public in the `kiln` library.
 
 use crate::Logprobs;
 use kiln_program::TokenId;

@@ -113,6 +113,11 @@ impl Host {
         self.0.loaded().bytes
     }
 
+    /// The most bytes that the process holds with the models that it has now.
+    pub fn planned_bytes(&self) -> u64 {
+        self.0.planned_bytes()
+    }
+
     /// What it runs on, in words.
     pub fn device(&self) -> String {
         self.0.processor().device.description()
@@ -150,11 +155,13 @@ impl Host {
         progress: &dyn Fn(Progress),
     ) -> Result<LoadPlan> {
         options.check()?;
+        self.screen(name, options)?;
         let package = load::open(name, progress)?;
         let built = load::build(&package, options)?;
         let cache = options.disk_cache.as_ref().filter(|_| built.speech.is_none());
         let own = Keyed::new(cache, name, &package);
-        let (drafting, draft) = load::drafting(&built, options, progress)?;
+        let (drafting, draft) =
+            load::drafting(&built, options, &|name| load::open(name, progress))?;
         let disk = [own, draft.as_ref().and_then(|draft| Keyed::new(cache, name, draft))];
         let blueprint = Blueprint { built, drafting, options: options.clone(), workload };
         let plan = blueprint.plan(&self.0, beside())?;

@@ -26,6 +26,8 @@
 #![deny(missing_docs)]
 
 mod accounting;
+mod completion;
+mod description;
 mod disk_cache;
 mod error;
 mod event;
@@ -41,6 +43,8 @@ mod speech;
 mod vision;
 
 pub use accounting::request_bytes;
+pub use completion::{CompletedCall, Completion};
+pub use description::{Description, Summary, Work};
 pub use disk_cache::DiskCache;
 pub use error::{Error, Result};
 pub use event::{Event, FinishReason, Update};
@@ -59,7 +63,8 @@ pub use load::{LoadError, Progress};
 pub use memory_plan::MemoryPlan;
 pub use model::{Model, ModelInfo};
 pub use options::{
-    Device, GenerateOptions, HostOptions, KvCache, LoadOptions, Prompt, Speculation,
+    Device, GenerateOptions, HostOptions, KvCache, LoadOptions, Prompt, SamplingDefaults,
+    Speculation,
 };
 pub use speech::Transcription;
 

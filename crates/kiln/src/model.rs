@@ -7,7 +7,6 @@ use crate::{
     Sampling, Speculation, Stats,
 };
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
-use kiln_checkpoint::Generation as Defaults;
 use kiln_engine::{DiskModel, Engine};
 use kiln_models::Model as Built;
 use kiln_models::vision::NoTower;
@@ -105,7 +104,7 @@ impl Model {
             drop(reserved);
             reserved = blueprint.reserve(runtime, blueprint.plan(runtime, runtime.loaded())?)?;
         }
-        let sampling = default_sampling(package.generation())?;
+        let sampling = load::default_sampling(package.generation(), &blueprint.options)?;
         let shares = disk.each_ref().map(|keyed| Some(keyed.as_ref()?.share.clone()));
         let (engine, started) = blueprint.start(runtime, reserved, &shares, progress)?;
         disk.iter().flatten().try_for_each(|keyed| keyed.check_unchanged())?;
@@ -187,7 +186,8 @@ impl Model {
         self.0.engine.shutdown();
     }
 
-    /// One reply, sampled as the model's `generation_config.json` recommends.
+    /// One reply, sampled as the model's `generation_config.json` recommends, but for what
+    /// [`LoadOptions::sampling`] sets.
     pub fn default_options(&self) -> GenerateOptions {
         GenerateOptions { sampling: self.0.sampling.clone(), ..GenerateOptions::default() }
     }
@@ -219,23 +219,4 @@ impl Model {
     pub fn token_text(&self, token: u32) -> String {
         self.0.tokenizer.token_text(token)
     }
-}
-
-fn default_sampling(defaults: &Defaults) -> Result<Sampling, LoadError> {
-    let mut sampling = Sampling::default();
-    for (field, default) in [
-        (&mut sampling.temperature, defaults.temperature),
-        (&mut sampling.top_p, defaults.top_p),
-        (&mut sampling.min_p, defaults.min_p),
-        (&mut sampling.repetition_penalty, defaults.repetition_penalty),
-        (&mut sampling.presence_penalty, defaults.presence_penalty),
-        (&mut sampling.frequency_penalty, defaults.frequency_penalty),
-    ] {
-        *field = default.unwrap_or(*field);
-    }
-    sampling.top_k = defaults.top_k.unwrap_or(sampling.top_k);
-    sampling
-        .validate()
-        .map_err(|invalid| LoadError::Unreadable(format!("generation_config.json: {invalid}")))?;
-    Ok(sampling)
 }

@@ -1,6 +1,6 @@
 //! How to load a model, and how to generate with it.
 
-use crate::{DiskCache, Error, LoadError, Result, Sampling};
+use crate::{DiskCache, Error, InvalidSampling, LoadError, Result, Sampling};
 use kiln_program::KvFormat;
 use kiln_runtime::{DeviceKind, DeviceOptions};
 use std::fmt;
@@ -30,6 +30,7 @@ pub struct LoadOptions {
     pub reserved_memory: u64,
     /// What the caller would reserve under a given ceiling, if that is more under a higher one. A
     /// refusal then names a ceiling that is enough.
+    // Frozen: it was released as a plain function pointer.
     pub reserved_under: fn(u64) -> u64,
     /// How keys and values are stored.
     pub kv_cache: KvCache,
@@ -41,6 +42,50 @@ pub struct LoadOptions {
     pub text_only: bool,
     /// Optional GPU kernels to do without, by the names that `kiln doctor` prints.
     pub disabled_kernels: Vec<String>,
+    /// Replaces the model's own recommendations in [`crate::Model::default_options`].
+    pub sampling: SamplingDefaults,
+}
+
+/// Fields of [`Sampling`]. One that is unset keeps the value of `generation_config.json`.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct SamplingDefaults {
+    /// [`Sampling::temperature`].
+    pub temperature: Option<f32>,
+    /// [`Sampling::top_k`].
+    pub top_k: Option<usize>,
+    /// [`Sampling::top_p`].
+    pub top_p: Option<f32>,
+    /// [`Sampling::min_p`].
+    pub min_p: Option<f32>,
+    /// [`Sampling::repetition_penalty`].
+    pub repetition_penalty: Option<f32>,
+    /// [`Sampling::presence_penalty`].
+    pub presence_penalty: Option<f32>,
+    /// [`Sampling::frequency_penalty`].
+    pub frequency_penalty: Option<f32>,
+}
+
+impl SamplingDefaults {
+    /// Fails for the first field that is out of range.
+    pub fn validate(&self) -> Result<(), InvalidSampling> {
+        self.over(Sampling::default()).validate()
+    }
+
+    pub(crate) fn over(&self, mut sampling: Sampling) -> Sampling {
+        for (field, default) in [
+            (&mut sampling.temperature, self.temperature),
+            (&mut sampling.top_p, self.top_p),
+            (&mut sampling.min_p, self.min_p),
+            (&mut sampling.repetition_penalty, self.repetition_penalty),
+            (&mut sampling.presence_penalty, self.presence_penalty),
+            (&mut sampling.frequency_penalty, self.frequency_penalty),
+        ] {
+            *field = default.unwrap_or(*field);
+        }
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling
+    }
 }
 
 impl Default for LoadOptions {
@@ -59,6 +104,7 @@ impl Default for LoadOptions {
             speculation: Speculation::default(),
             text_only: false,
             disabled_kernels: Vec::new(),
+            sampling: SamplingDefaults::default(),
         }
     }
 }
@@ -66,6 +112,9 @@ impl Default for LoadOptions {
 impl LoadOptions {
     /// The upper limits are far above real use, and keep products of sizes from overflowing.
     pub(crate) fn check(&self) -> Result<(), LoadError> {
+        self.sampling
+            .validate()
+            .map_err(|invalid| LoadError::InvalidOption(invalid.to_string()))?;
         within("max_context", self.max_context, 2..=1 << 30)?;
         within("max_sequences", Some(self.max_sequences), 1..=1 << 16)?;
         within("prefill_tokens", self.prefill_tokens, 1..=1 << 16)

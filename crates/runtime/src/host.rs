@@ -130,6 +130,12 @@ impl Host {
         self.budget(&self.processor, Footprint::default()).ceiling
     }
 
+    /// The most that the process holds with the models that it has now.
+    pub fn planned_bytes(&self) -> u64 {
+        let Budget { process, beside, .. } = self.budget(&self.processor, self.loaded());
+        process.saturating_add(beside)
+    }
+
     /// Fails once the device has.
     pub fn health(&self) -> Result<(), Stopped> {
         self.turns.failure.get().map_or(Ok(()), |cause| Err(Stopped::Device(cause.clone())))

@@ -1,8 +1,10 @@
 //! How the APIs differ before a request has reached its model.
 
+use kiln::Work;
 use serde_json::json;
 
 use crate::error::ApiError;
+use crate::models::Wanted;
 use crate::sse::Frames;
 
 #[derive(Clone, Copy)]
@@ -11,6 +13,12 @@ pub struct Dialect {
     pub takes_any_name: bool,
     /// Ends a stream that has been answered with 200, but whose reply has not begun.
     pub fail: fn(&ApiError, &mut Frames),
+}
+
+impl Dialect {
+    pub fn wants(self, name: Option<&str>, work: Option<Work>) -> Wanted {
+        Wanted { name: name.map(String::from), work, takes_any_name: self.takes_any_name }
+    }
 }
 
 pub const OPENAI: Dialect = Dialect {

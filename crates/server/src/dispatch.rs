@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, post};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
+use kiln::Work;
 use tokio::time::timeout;
 
 use crate::body::JsonBody;
@@ -32,7 +33,7 @@ pub fn generate(dialect: Dialect, read: ReadJob) -> MethodRouter<App> {
     post(async move |app: State<App>, exchange: Extension<Arc<Exchange>>, body: JsonBody| {
         let body = body.parse().await?;
         let streams: bool = body.root()?.or_default("stream")?;
-        let served = app.serve(body.root()?.optional("model")?, dialect)?;
+        let served = app.0.serve(dialect.wants(body.root()?.optional("model")?, Some(Work::Text)));
         let respond = move |served| job::respond(served, body, read, exchange.0);
         once_loaded(served, streams.then_some(dialect), respond).await
     })
@@ -45,8 +46,8 @@ pub fn answer<T: IntoResponse + Send + 'static>(
 ) -> MethodRouter<App> {
     post(async move |app: State<App>, body: JsonBody| {
         let body = body.parse().await?;
-        let served = app.serve(body.root()?.optional("model")?, dialect)?;
-        let mut served = served.await?;
+        let wanted = dialect.wants(body.root()?.optional("model")?, None);
+        let mut served = app.0.serve(wanted).await?;
         served.model = served.model.charged_to(body.account.clone());
         let kept = Kept::new(&body.account, false)?;
         kept.until_sent(body.read(move |it| Ok(handler(&served, it)?.into_response())).await?).await

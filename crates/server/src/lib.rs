@@ -21,6 +21,7 @@ mod limits;
 mod listen;
 mod memory;
 mod metrics;
+mod models;
 mod options;
 mod page;
 mod patience;
@@ -31,7 +32,10 @@ mod served;
 mod sse;
 mod state;
 mod stored;
+mod table;
 mod wire;
 
 pub use listen::{Server, StartError};
+pub use models::{Models, Offer, Store};
 pub use options::Options;
+pub use table::Retention;

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use kiln::Model;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::access::Access;
 use crate::state::App;
-use crate::{Options, connection, limits, routes};
+use crate::{Models, Options, connection, limits, routes};
 
 /// Why a server did not start.
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +55,7 @@ impl Server {
 
     /// Serves until SIGINT or SIGTERM, and then until the running requests have finished or a
     /// second signal comes.
-    pub fn serve(self, model: Model) -> Result<(), StartError> {
+    pub fn serve(self, models: Models) -> Result<(), StartError> {
         // The cores belong to the engine; these threads only move bytes.
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
@@ -68,18 +67,23 @@ impl Server {
             .enable_all()
             .build()
             .map_err(StartError::System)?;
-        let outcome = runtime.block_on(self.run(model));
+        let outcome = runtime.block_on(self.run(models));
         runtime.shutdown_timeout(Duration::from_secs(1));
         outcome
     }
 
-    async fn run(self, model: Model) -> Result<(), StartError> {
+    async fn run(self, models: Models) -> Result<(), StartError> {
         let Self { socket, address, access, options } = self;
         let mut signals = Signals::new().map_err(StartError::System)?;
         let backlog = limits::CONNECTIONS as u32;
         let listener = socket.listen(backlog).map_err(|reason| listen_error(address, reason))?;
-        let app = App::new(model, &options);
-        tracing::info!("serving {} at http://{address}", app.name);
+        let served = match &models.refreshed().await.unwrap_or_default()[..] {
+            [only] => only.offer().name.clone(),
+            several => format!("{} models", several.len()),
+        };
+        tracing::info!("serving {served} at http://{address}");
+        models.load_pinned();
+        let app = App::new(models, &options);
         let router = routes::router(app, access);
 
         let places = Arc::new(Semaphore::new(limits::CONNECTIONS));

@@ -13,8 +13,6 @@ pub struct Options {
     pub api_key: Option<String>,
     /// Allows a bind beyond loopback with no key.
     pub allow_open_bind: bool,
-    /// The model's name in requests and replies, if not the one that it was loaded by.
-    pub served_model_name: Option<String>,
     /// The origins whose web pages may call the server. `*` is all of them.
     pub cors_origins: Vec<String>,
     /// More names that `Host` may have when there is no key. `*` is all of them.
@@ -34,7 +32,6 @@ impl Default for Options {
             port: 8000,
             api_key: None,
             allow_open_bind: false,
-            served_model_name: None,
             cors_origins: Vec::new(),
             allowed_hosts: Vec::new(),
             allowed_media_hosts: Vec::new(),

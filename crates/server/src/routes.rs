@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::middleware::from_fn_with_state;
-use axum::routing::get;
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
 
 use crate::access::{self, Access};
 use crate::api::{audio, chat, completions, messages, models, responses, tokens};
@@ -14,7 +15,7 @@ use crate::dialect::{ANTHROPIC, OPENAI, RESPONSES};
 use crate::dispatch::{answer, generate};
 use crate::error::{ApiError, Result, excerpt};
 use crate::state::App;
-use crate::{body, exchange, metrics, page};
+use crate::{body, exchange, page};
 
 pub fn router(app: App, access: Access) -> Router {
     let (access, metrics) = (Arc::new(access), app.metrics.clone());
@@ -32,7 +33,9 @@ pub fn router(app: App, access: Access) -> Router {
         .route("/v1/models/{*name}", get(models::retrieve))
         .route("/tokenize", answer(OPENAI, tokens::tokenize))
         .route("/detokenize", answer(OPENAI, tokens::detokenize))
-        .route("/metrics", get(metrics::report))
+        .route("/metrics", get(report_metrics))
+        .route("/models/loaded", get(models::loaded))
+        .route("/models/unload", post(models::unload))
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
         // Routes above this line need the key.
@@ -49,8 +52,21 @@ pub fn router(app: App, access: Access) -> Router {
 }
 
 async fn health(app: State<App>) -> Result<axum::Json<serde_json::Value>> {
-    app.model.health()?;
-    Ok(axum::Json(serde_json::json!({"status": "ok"})))
+    app.models.health()?;
+    let mut health = serde_json::json!({"status": "ok"});
+    // It needs no key, so it gives counts and no names.
+    if app.models.only().is_none() {
+        let entries = app.models.entries();
+        let loaded = entries.iter().filter(|entry| app.models.status(entry).model.is_some());
+        health["models"] = serde_json::json!({"served": entries.len(), "loaded": loaded.count()});
+    }
+    Ok(axum::Json(health))
+}
+
+async fn report_metrics(app: State<App>) -> Result<impl IntoResponse> {
+    let text =
+        app.metrics.report(&app.models).map_err(|cause| kiln::Error::Failed(cause.to_string()))?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 async fn no_route(request: Request) -> ApiError {
@@ -77,7 +93,7 @@ mod tests {
     use kiln_models::fixtures::Fixture;
 
     use super::*;
-    use crate::Options;
+    use crate::{Models, Offer, Options, Retention};
 
     #[tokio::test]
     async fn a_stopped_engine_ends_its_streams_and_turns_health_to_503() {
@@ -86,9 +102,19 @@ mod tests {
         let mut load = LoadOptions::default();
         load.device = Device::Reference;
         let model = Model::load(folder.path().to_str().unwrap(), &load).unwrap();
+        let (name, source) = Default::default();
+        let offer = Offer {
+            name,
+            source,
+            aliases: Vec::new(),
+            options: load,
+            retention: Retention::Pinned,
+        };
+        let models =
+            Models::new(model.host().clone(), vec![(offer, Some(model.clone()))], None).unwrap();
         let options = Options::default();
         let access = Access::new(&options, [127, 0, 0, 1].into()).unwrap();
-        let router = TowerToHyperService::new(router(App::new(model.clone(), &options), access));
+        let router = TowerToHyperService::new(router(App::new(models, &options), access));
         let send = async |method: &str, path: &str, body: &'static str| {
             let request = Request::builder().method(method).uri(path).header("host", "localhost");
             router.call(request.body(Body::from(body)).unwrap()).await.unwrap()

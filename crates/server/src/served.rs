@@ -8,6 +8,7 @@ use crate::Options;
 use crate::body::RequestMemory;
 use crate::cache_miss::RecentPrompts;
 use crate::fetch::Fetcher;
+use crate::models::Lease;
 use crate::stored::StoredResponses;
 
 /// The model stays loaded for as long as a clone of this lives.
@@ -18,6 +19,7 @@ pub struct Served {
     pub name: String,
     pub memory: Arc<RequestMemory>,
     pub fetcher: Arc<Fetcher>,
+    pub _lease: Arc<Lease>,
     pub conversations: Arc<Conversations>,
 }
 

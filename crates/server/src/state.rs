@@ -3,22 +3,19 @@
 use std::sync::Arc;
 
 use axum::extract::FromRef;
-use axum::http::StatusCode;
-use kiln::Model;
 
 use crate::Options;
 use crate::body::RequestMemory;
-use crate::dialect::Dialect;
-use crate::error::{ApiError, Result, excerpt};
+use crate::error::Result;
 use crate::fetch::Fetcher;
 use crate::metrics::Metrics;
+use crate::models::{Models, Wanted};
 use crate::served::{Conversations, Served};
 use crate::wire::unix_time;
 
 #[derive(Clone)]
 pub struct App {
-    pub model: Model,
-    pub name: String,
+    pub models: Arc<Models>,
     /// In seconds since 1970.
     pub started: u64,
     pub memory: Arc<RequestMemory>,
@@ -28,10 +25,9 @@ pub struct App {
 }
 
 impl App {
-    pub fn new(model: Model, options: &Options) -> Self {
+    pub fn new(models: Models, options: &Options) -> Self {
         Self {
-            name: options.served_model_name.clone().unwrap_or_else(|| model.info().name.clone()),
-            model,
+            models: Arc::new(models),
             started: unix_time(),
             memory: Arc::new(RequestMemory::new(options)),
             fetcher: Arc::new(Fetcher::new(&options.allowed_media_hosts)),
@@ -40,26 +36,13 @@ impl App {
         }
     }
 
-    /// The model that a request names.
-    pub fn serve(
-        &self,
-        name: Option<&str>,
-        dialect: Dialect,
-    ) -> Result<impl Future<Output = Result<Served>> + use<>> {
-        self.check_model(name.filter(|_| !dialect.takes_any_name))?;
-        let Self { model, name, memory, fetcher, conversations, .. } = self.clone();
-        Ok(async { Ok(Served { model, name, memory, fetcher, conversations }) })
-    }
-
-    /// Checks the `model` of a request to one of OpenAI's routes.
-    pub fn check_model(&self, name: Option<&str>) -> Result<()> {
-        let Some(name) = name.filter(|name| !name.is_empty() && *name != self.name) else {
-            return Ok(());
-        };
-        let reason =
-            format!("'{}' is not served here; the model is '{}'", excerpt(name), self.name);
-        let error = ApiError::invalid("model", reason).with_code("model_not_found");
-        Err(ApiError { status: StatusCode::NOT_FOUND, ..error })
+    /// Waits until the model that a request means is loaded.
+    pub async fn serve(self, wanted: Wanted) -> Result<Served> {
+        let Self { models, memory, fetcher, conversations, .. } = self;
+        let entry = models.choose(wanted).await?;
+        let lease = Arc::new(models.lease(&entry).await?);
+        let (model, name) = (lease.model.clone(), entry.offer().name.clone());
+        Ok(Served { model, name, memory, fetcher, conversations, _lease: lease })
     }
 }
 

@@ -7,6 +7,7 @@ mod perplexity;
 pub use bench::{Bench, Measurement, Workloads};
 pub use doctor::{Diagnosis, diagnose, write_metal_source};
 pub use kiln::internal::fetch;
+pub use kiln_checkpoint::hub::{CachedModel, Store};
 pub use kiln_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use kiln_models::hub;
 pub use kiln_program::{MAX_TENTATIVE as MOST_DRAFTED, OpProfile, Peak};

@@ -64,9 +64,9 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     sampling.validate()?;
     let work =
         Workloads { prefill, decode, depth, streams, wrong_drafts, sampling, repetitions, profile };
+    let (name, load) = args.load.resolve(&args.model)?;
     let reporter = Reporter::default();
-    let mut bench =
-        Bench::load(&args.model, &args.load.options(), work, &|at| reporter.loading(at))?;
+    let mut bench = Bench::load(&name, &load, work, &|at| reporter.loading(at))?;
     drop(reporter);
     let (real_time_factor, transcribed) = bench.transcribe()?.unzip();
     let mut parts = vec![

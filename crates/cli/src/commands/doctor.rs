@@ -1,6 +1,8 @@
 //! `kiln doctor`.
 
+use crate::config::Config;
 use crate::load::LoadArgs;
+use crate::names;
 use crate::progress::Reporter;
 use kiln_tools as tools;
 use std::io::{self, Write};
@@ -24,7 +26,9 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
-    let (model, options) = (args.model.as_deref(), args.load.options());
+    let config = Config::read()?;
+    let name = args.model.map(|model| names::resolve(&model, &config)).transpose()?;
+    let (model, options) = (name.as_deref(), args.load.options(name.as_deref(), &config)?);
     let reporter = Reporter::default();
     let progress = |at| reporter.loading(at);
     if let Some(folder) = &args.metal_source {

@@ -6,6 +6,8 @@ pub mod hub;
 pub mod launch;
 pub mod perplexity;
 pub mod quantize;
+pub mod remote;
 pub mod run;
 pub mod serve;
+pub mod show;
 pub mod transcribe;

@@ -28,10 +28,11 @@ pub struct Args {
 pub fn main(args: Args) -> anyhow::Result<()> {
     let text = input::decode_text(&input::read_file(&args.file)?);
     let text = text.with_context(|| format!("cannot read {}", args.file.display()))?;
+    let (name, load) = args.load.resolve(&args.model)?;
     let reporter = Reporter::default();
     let Perplexity { perplexity, tokens, kv_bytes_per_token } = tools::perplexity(
-        &args.model,
-        &args.load.options(),
+        &name,
+        &load,
         &text,
         args.context,
         &|at| reporter.loading(at),

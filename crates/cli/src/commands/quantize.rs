@@ -1,5 +1,7 @@
 //! `kiln quantize`.
 
+use crate::config::Config;
+use crate::names;
 use crate::progress::{Reporter, Unit};
 use kiln_tools::{self as tools, Quantization, QuantizationMode};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -36,7 +38,8 @@ pub struct Args {
 pub fn main(args: Args) -> anyhow::Result<()> {
     let quantization = Quantization::new(args.mode, args.bits, args.group_size)?;
     let reporter = Reporter::default();
-    let folder = tools::fetch(&args.model, &|at| reporter.loading(at))?;
+    let folder =
+        tools::fetch(&names::resolve(&args.model, &Config::read()?)?, &|at| reporter.loading(at))?;
     // A first signal lets the half-written folder be removed, and a second ends the process.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM, SIGHUP] {

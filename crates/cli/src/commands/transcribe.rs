@@ -73,8 +73,8 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     };
 
     let reporter = Reporter::default();
-    let model =
-        Model::load_with_progress(&args.model, &args.load.options(), &|at| reporter.loading(at))?;
+    let (name, load) = args.load.resolve(&args.model)?;
+    let model = Model::load_with_progress(&name, &load, &|at| reporter.loading(at))?;
     let transcription = model.transcribe(audio, &options).map_err(explain)?;
     let total = transcription.seconds().ceil() as u64;
     let show =

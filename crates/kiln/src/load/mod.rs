@@ -7,9 +7,9 @@ mod error;
 pub use blueprint::{Blueprint, Workload};
 pub use error::{LoadError, describe_ceiling};
 
-use crate::{LoadOptions, MemoryPlan, Speculation};
+use crate::{LoadOptions, MemoryPlan, Sampling, SamplingDefaults, Speculation};
 use kiln_chat::Tokenizer;
-use kiln_checkpoint::{Package, TokenizerSource};
+use kiln_checkpoint::{Generation, Package, TokenizerSource};
 use kiln_models::Model as Built;
 use kiln_program::Pool;
 use kiln_runtime::Drafting;
@@ -64,6 +64,15 @@ pub(crate) fn open(name: &str, progress: &dyn Fn(Progress)) -> Result<Package> {
     Ok(Package::open(&fetch(name, progress)?)?)
 }
 
+pub(crate) fn is_on_disk(name: &str) -> bool {
+    matches!(kiln_models::hub().find(name), Ok(Some(_)))
+}
+
+/// The model, or if it is not on disk, its outline.
+pub(crate) fn preview(name: &str) -> Result<Package> {
+    Ok(kiln_models::hub().describe(name)?)
+}
+
 /// Checks the tensors and makes the network, but reads no large weight.
 pub fn build(package: &Package, options: &LoadOptions) -> Result<Built> {
     let (max_context, text_only) = (options.max_context, options.text_only);
@@ -74,7 +83,7 @@ pub fn build(package: &Package, options: &LoadOptions) -> Result<Built> {
 pub(crate) fn drafting(
     target: &Built,
     options: &LoadOptions,
-    progress: &dyn Fn(Progress),
+    open: &dyn Fn(&str) -> Result<Package>,
 ) -> Result<(Drafting, Option<Package>)> {
     let reads_source = target.network.pools.iter().any(|pool| matches!(pool, Pool::Source { .. }));
     let name = match &options.speculation {
@@ -83,7 +92,7 @@ pub(crate) fn drafting(
         Speculation::Model(name) => name,
     };
     let refuse = |cause| cannot_draft(name, cause);
-    let package = open(name, progress).map_err(refuse)?;
+    let package = open(name).map_err(refuse)?;
     let options = LoadOptions { text_only: true, ..LoadOptions::default() };
     let draft = build(&package, &options).map_err(refuse)?;
     Ok((Drafting::Model(draft.network), Some(package)))
@@ -121,4 +130,21 @@ fn tokenizer_source(package: &Package, progress: &dyn Fn(Progress)) -> Result<To
             "{folder} has no tokenizer.json; copy in that of {original}: {cause}"
         ))
     })
+}
+
+pub(crate) fn default_sampling(own: &Generation, options: &LoadOptions) -> Result<Sampling> {
+    let &Generation { temperature, top_k, top_p, min_p, .. } = own;
+    let &Generation { repetition_penalty, presence_penalty, frequency_penalty, .. } = own;
+    let own = SamplingDefaults {
+        temperature,
+        top_k,
+        top_p,
+        min_p,
+        repetition_penalty,
+        presence_penalty,
+        frequency_penalty,
+    };
+    let sampling = options.sampling.over(own.over(Sampling::default()));
+    let blame = |invalid| LoadError::Unreadable(format!("generation_config.json: {invalid}"));
+    sampling.validate().map(|()| sampling).map_err(blame)
 }

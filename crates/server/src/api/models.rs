@@ -1,21 +1,38 @@
-//! `/v1/models`. One object carries OpenAI's fields and Anthropic's, because they share the path.
+//! `/v1/models`, and the routes behind `kiln ps` and `kiln stop`.
+
+use std::time::Instant;
 
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
+use kiln::{LoadError, Work};
 use serde_json::{Value, json};
 
+use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
+use crate::models::Entry;
 use crate::state::App;
+use crate::table::Retention;
 
-pub async fn list(app: State<App>) -> Json<Value> {
-    Json(json!({
+pub async fn list(app: State<App>) -> Result<Json<Value>> {
+    let mut listed = Vec::new();
+    for entry in app.models.refreshed().await? {
+        match abilities(&app, &entry).await {
+            // Hugging Face's cache also holds the models of other programs.
+            Err(_) if entry.is_found => {}
+            abilities => listed.push((entry.is_found, describe(&app, &entry, abilities))),
+        }
+    }
+    // Clients take the first for the default.
+    listed.sort_by_key(|(is_found, model)| *is_found && model["kiln"]["chats"] != true);
+    let data: Vec<_> = listed.into_iter().map(|(_, model)| model).collect();
+    Ok(Json(json!({
         "object": "list",
-        "data": [describe(&app)],
+        "data": data,
         "has_more": false,
-        "first_id": app.name,
-        "last_id": app.name,
-    }))
+        "first_id": data.first().map(|model| &model["id"]),
+        "last_id": data.last().map(|model| &model["id"]),
+    })))
 }
 
 pub async fn retrieve(
@@ -23,38 +40,92 @@ pub async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>> {
     let name = name.map_err(|reason| ApiError::invalid("model", reason))?;
-    app.check_model(Some(&name))?;
-    Ok(Json(describe(&app)))
+    let entry = app.models.named(&name).await?;
+    Ok(Json(describe(&app, &entry, abilities(&app, &entry).await)))
 }
 
-fn describe(app: &App) -> Value {
-    let (info, defaults) = (app.model.info(), app.model.default_options().sampling);
+pub async fn loaded(app: State<App>) -> Json<Value> {
+    let now = Instant::now();
+    let line = |entry: &Entry| {
+        let status = app.models.status(entry);
+        let model = status.model?;
+        Some(json!({
+            "id": entry.offer().name,
+            "device": model.info().device,
+            "memory_bytes": model.memory_plan().model_bytes,
+            "context_length": model.info().context_length,
+            "requests": status.leases,
+            "pinned": entry.offer().retention == Retention::Pinned,
+            "expires_in_seconds": status.expires.map(|at| at.saturating_duration_since(now).as_secs()),
+        }))
+    };
+    let models: Vec<_> = app.models.entries().iter().filter_map(|entry| line(entry)).collect();
+    Json(json!({"models": models, "memory_ceiling_bytes": app.models.host().ceiling()}))
+}
+
+/// Answers once the model's running requests have finished and its memory is free.
+pub async fn unload(app: State<App>, body: JsonBody) -> Result<Json<Value>> {
+    let name: String = body.parse().await?.root()?.required("model")?;
+    let entry = app.models.named(&name).await?;
+    Ok(Json(json!({"id": entry.offer().name, "was_loaded": app.models.stop(&entry).await})))
+}
+
+/// One object carries OpenAI's fields and Anthropic's, because they share the path.
+fn describe(app: &App, entry: &Entry, abilities: Result<(usize, Value), LoadError>) -> Value {
+    let (context, mut own) = match abilities {
+        Ok((context, abilities)) => (Some(context), abilities),
+        Err(cause) => (None, json!({"error": cause.to_string()})),
+    };
+    own["loaded"] = app.models.status(entry).model.is_some().into();
+    own["aliases"] = json!(entry.offer().aliases);
     json!({
-        "id": app.name,
+        "id": entry.offer().name,
         "object": "model",
         "created": app.started,
         "owned_by": "kiln",
-        "max_model_len": info.context_length,
+        "max_model_len": context,
         "type": "model",
-        "display_name": app.name,
+        "display_name": entry.offer().name,
         // Anthropic's value for a release date that is not known.
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
-        "max_input_tokens": info.context_length,
-        "kiln": {
+        "max_input_tokens": context,
+        "kiln": own,
+    })
+}
+
+/// The context and Kiln's own fields: of the loaded model, or else of its plan.
+async fn abilities(app: &App, entry: &Entry) -> Result<(usize, Value), LoadError> {
+    let (context, defaults, mut own) = if let Some(model) = app.models.status(entry).model {
+        let info = model.info();
+        let own = json!({
             "family": info.family,
             "device": info.device,
             "fallbacks": info.fallbacks,
             "chats": info.chats,
             "takes_images": info.takes_images,
             "transcribes": info.transcribes,
-            "sampling": {
-                "temperature": defaults.temperature,
-                "top_p": defaults.top_p,
-                "top_k": defaults.top_k,
-                "min_p": defaults.min_p,
-                "repetition_penalty": defaults.repetition_penalty,
-            },
-        },
-    })
+        });
+        (info.context_length, model.default_options().sampling, own)
+    } else {
+        let description = app.models.describe(entry).await?;
+        let (model, plan) = (&description.model, description.memory.clone()?);
+        let own = json!({
+            "family": model.family,
+            "device": app.models.host().device(),
+            "fallbacks": [],
+            "chats": model.work == Work::Text,
+            "takes_images": model.takes_images,
+            "transcribes": model.work == Work::Speech,
+        });
+        (plan.context_length, model.sampling.clone(), own)
+    };
+    own["sampling"] = json!({
+        "temperature": defaults.temperature,
+        "top_p": defaults.top_p,
+        "top_k": defaults.top_k,
+        "min_p": defaults.min_p,
+        "repetition_penalty": defaults.repetition_penalty,
+    });
+    Ok((context, own))
 }

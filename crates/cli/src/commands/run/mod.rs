@@ -85,10 +85,10 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         "the prompt is empty; give one after the model, or pipe it in"
     );
 
-    let mut load = args.load.options();
+    let (name, mut load) = args.load.resolve(&args.model)?;
     // A single question with no picture has no use for a tower.
     load.text_only |= prompt.is_some() && args.image.is_empty();
-    let model = load::model(&args.model, &load)?;
+    let model = load::model(&name, &load)?;
     let mut options = model.default_options();
     options.sampling.temperature = args.temperature.unwrap_or(options.sampling.temperature);
     options.sampling.validate()?;

@@ -62,7 +62,7 @@ async fn answer(
     let (served, asked, body) = blocking(move || {
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let form = Form::parse(content_type.unwrap_or_default(), &body.bytes)?;
-        let served = app.serve(form.text("model")?, OPENAI)?;
+        let served = app.serve(OPENAI.wants(form.text("model")?, Some(kiln::Work::Speech)));
         let mut asked = Asked::read(&form)?;
         asked.options.translate = task == Task::Translate;
         Ok((served, asked, body))

@@ -1,0 +1,116 @@
+//! What a model is, known without reading its weights.
+
+use crate::load::{self, Blueprint, Workload};
+use crate::{Host, LoadError, LoadOptions, MemoryPlan, Sampling};
+use kiln_checkpoint::Package;
+use kiln_models::Model as Built;
+use kiln_runtime::Footprint;
+
+/// What a model is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Work {
+    /// It chats and completes text.
+    Text,
+    /// It turns speech into text.
+    Speech,
+}
+
+/// What a model is, on any device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The architecture.
+    pub family: String,
+    /// What it is for.
+    pub work: Work,
+    /// Whether it has a vision tower.
+    pub takes_images: bool,
+    /// How its files store the weights: `safetensors`, `mlx` or `gguf`.
+    pub format: String,
+    /// The bits of most of its weights, without their scales.
+    pub bits: usize,
+    /// The weights' own size.
+    pub weight_bytes: u64,
+    /// Its own limit on the tokens in a prompt and its reply, or the one that the options set.
+    pub context_length: usize,
+    /// What it samples with by default.
+    pub sampling: Sampling,
+    /// Whether its weights are on disk. If not, the sizes are worked out from its config.
+    pub is_downloaded: bool,
+}
+
+/// What a model is, and how it would fare on one host.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Description {
+    /// What it is.
+    pub model: Summary,
+    /// Its plan with no other model loaded, or why it cannot run there.
+    pub memory: Result<MemoryPlan, LoadError>,
+}
+
+impl Summary {
+    /// Describes a folder or a hub name. It downloads no weights, and opens no device.
+    pub fn of(name: &str, options: &LoadOptions) -> Result<Self, LoadError> {
+        let package = load::preview(name)?;
+        Self::new(name, &package, &load::build(&package, options)?, options)
+    }
+
+    fn new(
+        name: &str,
+        package: &Package,
+        built: &Built,
+        options: &LoadOptions,
+    ) -> Result<Self, LoadError> {
+        let matrices = built.network.matrices();
+        let mut bytes_by_bits = std::collections::BTreeMap::<usize, u64>::new();
+        for matrix in &matrices {
+            *bytes_by_bits.entry(matrix.format().bits()).or_default() += matrix.bytes();
+        }
+        let commonest = bytes_by_bits.iter().max_by_key(|&(&bits, &bytes)| bytes / bits as u64);
+        let format = match package {
+            _ if package.is_gguf() => "gguf",
+            _ if package.is_quantized() => "mlx",
+            _ => "safetensors",
+        };
+        Ok(Self {
+            family: built.family.into(),
+            work: if built.speech.is_some() { Work::Speech } else { Work::Text },
+            takes_images: built.vision.is_ok(),
+            format: format.into(),
+            bits: commonest.map_or(0, |(&bits, _)| bits),
+            weight_bytes: bytes_by_bits.values().sum(),
+            context_length: built.context_length,
+            sampling: load::default_sampling(package.generation(), options)?,
+            is_downloaded: load::is_on_disk(name),
+        })
+    }
+}
+
+impl Host {
+    /// Says whether a folder or a hub name is supported, and fits. It downloads no weights.
+    pub fn describe(&self, name: &str, options: &LoadOptions) -> Result<Description, LoadError> {
+        options.check()?;
+        let package = load::preview(name)?;
+        let built = load::build(&package, options)?;
+        let model = Summary::new(name, &package, &built, options)?;
+        let (drafting, _) = load::drafting(&built, options, &load::preview)?;
+        let workload = Workload::serving(options);
+        let blueprint = Blueprint { built, drafting, options: options.clone(), workload };
+        let plan = blueprint.plan(self.runtime(), Footprint::default());
+        Ok(Description { model, memory: plan.map(|plan| MemoryPlan::from(&plan)) })
+    }
+
+    /// Refuses a download whose config shows that it could never be loaded here. Any other fault
+    /// is left to the load, which sees the files themselves.
+    pub(crate) fn screen(&self, name: &str, options: &LoadOptions) -> Result<(), LoadError> {
+        if load::is_on_disk(name) {
+            return Ok(());
+        }
+        match self.describe(name, options).and_then(|description| description.memory) {
+            Err(refusal @ LoadError::DoesNotFit { .. }) => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+}
