@@ -13,6 +13,14 @@ from tiny_models import write_scripted
 collect_ignore = ["manual"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """Keeps the developer's settings out of the checks."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILN_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def smol() -> Iterator[Server]:
     """Real weights, on the CPU."""

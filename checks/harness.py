@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -102,8 +102,14 @@ class Server:
 
     def peak_memory(self) -> int:
         """The most bytes that were ever resident. Linux only."""
+        return self.memory("VmHWM")
+
+    def memory(self, field: str = "VmRSS") -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        return int(status.split(f"{field}:")[1].split()[0]) * 1024
+
+    def loaded(self) -> list[str]:
+        return [model["id"] for model in self.http.get("/models/loaded").json()["models"]]
 
     def is_healthy(self) -> bool:
         assert self.process.poll() is None, f"the server exited:\n{self.log()}"
@@ -122,13 +128,13 @@ class Server:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[Server]:
-    """Runs a command that takes `--port`, from when it is healthy until the block ends."""
-    port = free_port()
+def running(command: list[str], port: int | None = None) -> Iterator[Server]:
+    """Runs a command from when it is healthy until the block ends. Without `port`, it gets one."""
+    if port is None:
+        port = free_port()
+        command = [*command, "--port", str(port)]
     with tempfile.NamedTemporaryFile(prefix="kiln-", suffix=".log") as log:
-        process = subprocess.Popen(
-            [*command, "--port", str(port)], stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server = Server(process, port, Path(log.name))
         try:
             wait_until(server.is_healthy, "the server is healthy", PATIENCE_SECONDS)
@@ -140,7 +146,15 @@ def running(command: list[str]) -> Iterator[Server]:
 @contextmanager
 def serving(model: str | Path, *flags: str, device: str = "cpu") -> Iterator[Server]:
     """`kiln serve`, which must not panic."""
-    with running([KILN, "serve", str(model), "--device", device, *flags]) as server:
+    with serving_several([model], *flags, device=device) as server:
+        yield server
+
+
+@contextmanager
+def serving_several(
+    models: Sequence[str | Path], *flags: str, device: str = "cpu"
+) -> Iterator[Server]:
+    with running([KILN, "serve", *map(str, models), "--device", device, *flags]) as server:
         yield server
         assert "panicked" not in server.log(), server.log()
 

@@ -1,0 +1,13 @@
+"""What a release showed to programs is still there. `crates/kiln/tests/release.rs` has the library."""
+
+from pathlib import Path
+
+from surface import surface
+
+RELEASES = sorted((Path(__file__).parent / "releases").glob("*.txt"))
+
+
+def test_no_command_flag_field_or_metric_of_a_release_is_gone(tmp_path):
+    released = {line for release in RELEASES for line in release.read_text().splitlines()}
+    assert "kiln serve --port VALUE" in released
+    assert sorted(released - surface(tmp_path)) == []
