@@ -28,14 +28,14 @@ pub struct Offers {
 
 impl Offers {
     /// `is_only` says that the server can have no other model.
-    pub fn for_model(&self, name: &str, source: &str, is_only: bool) -> anyhow::Result<Offer> {
+    pub fn for_model(&self, name: &str, is_only: bool) -> anyhow::Result<Offer> {
         let own = self.config.model(name);
         let mut options = self.load.options(Some(name), &self.config)?;
         let chosen = self.max_num_seqs.or(own.and_then(|own| own.max_num_seqs));
         options.max_sequences = chosen.unwrap_or(SEQUENCES);
         if chosen.is_none()
             && !is_only
-            && Summary::of(source, &options).is_ok_and(|it| it.work == Work::Speech)
+            && Summary::of(name, &options).is_ok_and(|it| it.work == Work::Speech)
         {
             options.max_sequences = SHARED_SPEECH_SEQUENCES;
         }
@@ -53,7 +53,7 @@ impl Offers {
         let by_setting =
             by_setting.filter(|own| self.aliases.iter().all(|(alias, _)| alias != *own));
         let aliases = by_flag.chain(by_setting).cloned().collect();
-        Ok(Offer { name: name.into(), source: source.into(), aliases, options, retention })
+        Ok(Offer { name: name.into(), source: name.into(), aliases, options, retention })
     }
 
     /// For a server that is given no model: the default, and the folders that the settings name.
@@ -67,24 +67,19 @@ impl Offers {
 }
 
 impl Store for Offers {
-    fn list(&self) -> Vec<(String, String)> {
+    fn list(&self) -> Vec<String> {
         if !self.serves_disk {
             return Vec::new();
         }
         let found = kiln_tools::hub().list().inspect_err(|error| tracing::warn!("{error}"));
-        // By its folder, so that nothing is fetched for it.
-        let place =
-            |model: kiln_tools::CachedModel| (model.name, model.path.to_string_lossy().into());
-        found.into_iter().flatten().map(place).collect()
+        found.into_iter().flatten().map(|model| model.name).collect()
     }
 
     fn allows_pull(&self) -> bool {
         self.allows_pull
     }
 
-    fn offer(&self, name: &str, source: &str) -> Option<Offer> {
-        self.for_model(name, source, false)
-            .inspect_err(|error| tracing::warn!("{name}: {error}"))
-            .ok()
+    fn offer(&self, name: &str) -> Option<Offer> {
+        self.for_model(name, false).inspect_err(|error| tracing::warn!("{name}: {error}")).ok()
     }
 }

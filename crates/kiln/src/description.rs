@@ -53,7 +53,7 @@ pub struct Description {
 impl Summary {
     /// Describes a folder or a hub name. It downloads no weights, and opens no device.
     pub fn of(name: &str, options: &LoadOptions) -> Result<Self, LoadError> {
-        let package = load::preview(name)?;
+        let package = load::preview(name, options)?;
         Self::new(name, &package, &load::build(&package, options)?, options)
     }
 
@@ -92,10 +92,10 @@ impl Host {
     /// Says whether a folder or a hub name is supported, and fits. It downloads no weights.
     pub fn describe(&self, name: &str, options: &LoadOptions) -> Result<Description, LoadError> {
         options.check()?;
-        let package = load::preview(name)?;
+        let package = load::preview(name, options)?;
         let built = load::build(&package, options)?;
         let model = Summary::new(name, &package, &built, options)?;
-        let (drafting, _) = load::drafting(&built, options, &load::preview)?;
+        let (drafting, _) = load::drafting(&built, options, &|name| load::preview(name, options))?;
         let workload = Workload::serving(options);
         let blueprint = Blueprint { built, drafting, options: options.clone(), workload };
         let plan = blueprint.plan(self.runtime(), Footprint::default());

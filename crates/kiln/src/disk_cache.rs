@@ -1,6 +1,6 @@
 //! The prefix cache's folder, and what tells one model's entries from another's.
 
-use crate::{DiskStats, DiskUsage, LoadError, Model};
+use crate::{DiskUsage, LoadError};
 use kiln_checkpoint::Package;
 use kiln_engine::{DiskLimits, DiskModel};
 use sha2::{Digest, Sha256};
@@ -32,13 +32,6 @@ impl DiskCache {
     /// Removes every entry, and returns their bytes.
     pub fn clear(&self) -> io::Result<u64> {
         self.0.clear()
-    }
-}
-
-impl Model {
-    /// What its [`DiskCache`] has done for it; zeros without one.
-    pub fn disk_stats(&self) -> DiskStats {
-        self.0.disk.as_ref().map(DiskModel::stats).unwrap_or_default()
     }
 }
 

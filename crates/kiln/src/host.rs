@@ -1,9 +1,7 @@
 //! One device and one memory ceiling for any number of models.
 
-use crate::disk_cache::Keyed;
-use crate::load::{self, Blueprint, Workload};
-use crate::{HostOptions, LoadError, LoadOptions, MemoryPlan, Model, Progress};
-use kiln_checkpoint::Package;
+use crate::load::Workload;
+use crate::{HostOptions, LoadError, LoadOptions, LoadPlan, Model, Progress};
 use kiln_runtime::{DeviceOptions, Footprint, Sizing};
 use std::fmt;
 use std::sync::Arc;
@@ -28,17 +26,6 @@ type Result<T> = std::result::Result<T, LoadError>;
 /// ```
 #[derive(Clone)]
 pub struct Host(Arc<kiln_runtime::Host>);
-
-/// A model that is on disk and fits, and how it would be loaded. It holds no memory to speak of.
-pub struct LoadPlan {
-    pub(crate) name: String,
-    pub(crate) package: Package,
-    pub(crate) draft: Option<Package>,
-    /// For the model and its draft model.
-    pub(crate) disk: [Option<Keyed>; 2],
-    pub(crate) blueprint: Blueprint,
-    pub(crate) plan: kiln_runtime::Plan,
-}
 
 impl Host {
     /// Opens the device. Each model is sized to leave room for others.
@@ -99,7 +86,7 @@ impl Host {
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Model> {
         let _loading = self.0.one_load_at_a_time();
-        Model::start(self, plan, progress)
+        plan.start(&self.0, progress)
     }
 
     /// The most bytes that the process may hold. Unless [`HostOptions::max_memory`] sets it, it
@@ -156,16 +143,7 @@ impl Host {
     ) -> Result<LoadPlan> {
         options.check()?;
         self.screen(name, options)?;
-        let package = load::open(name, progress)?;
-        let built = load::build(&package, options)?;
-        let cache = options.disk_cache.as_ref().filter(|_| built.speech.is_none());
-        let own = Keyed::new(cache, name, &package);
-        let (drafting, draft) =
-            load::drafting(&built, options, &|name| load::open(name, progress))?;
-        let disk = [own, draft.as_ref().and_then(|draft| Keyed::new(cache, name, draft))];
-        let blueprint = Blueprint { built, drafting, options: options.clone(), workload };
-        let plan = blueprint.plan(&self.0, beside())?;
-        Ok(LoadPlan { name: name.into(), package, draft, disk, blueprint, plan })
+        LoadPlan::new(&self.0, name, options, workload, beside, progress)
     }
 }
 
@@ -173,21 +151,31 @@ fn footprint(models: &[Model]) -> Footprint {
     models.iter().map(|model| model.memory_plan().breakdown.footprint).sum()
 }
 
-impl LoadPlan {
-    /// The memory that the model would take, and what that buys.
-    pub fn memory(&self) -> MemoryPlan {
-        MemoryPlan::from(&self.plan)
+impl Model {
+    /// Loads a folder, or a hub name (`owner/name`, optionally with `@revision`), which is
+    /// downloaded if Hugging Face's cache lacks it. This is short for [`Host::load`] on
+    /// [`Host::for_one_model`].
+    pub fn load(name: &str, options: &LoadOptions) -> crate::Result<Self> {
+        Self::load_with_progress(name, options, &|_| {})
+    }
+
+    /// As [`Model::load`], calling `progress` as the work advances.
+    pub fn load_with_progress(
+        name: &str,
+        options: &LoadOptions,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> crate::Result<Self> {
+        Ok(Host::for_one_model(options)?.load_with_progress(name, options, progress)?)
+    }
+
+    /// The host that it runs on.
+    pub fn host(&self) -> Host {
+        Host(self.0.host.clone())
     }
 }
 
 impl fmt::Debug for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Host").field(&self.device()).finish()
-    }
-}
-
-impl fmt::Debug for LoadPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("LoadPlan").field(&self.name).field(&self.memory()).finish()
     }
 }

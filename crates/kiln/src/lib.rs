@@ -35,6 +35,8 @@ mod generation;
 mod guided;
 mod host;
 mod load;
+mod load_error;
+mod load_plan;
 mod memory_plan;
 mod model;
 mod options;
@@ -49,7 +51,7 @@ pub use disk_cache::DiskCache;
 pub use error::{Error, Result};
 pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;
-pub use host::{Host, LoadPlan};
+pub use host::Host;
 pub use kiln_chat::{
     ChatOptions, Message, OutputFormat, Part, PromptEnd, Role, Tool, ToolCall, ToolChoice,
 };
@@ -59,7 +61,9 @@ pub use kiln_engine::{
 pub use kiln_speech::{
     Language, Segment, SpeechEvent, Timestamps, TranscribeOptions, Transcript, Word,
 };
-pub use load::{LoadError, Progress};
+pub use load::Progress;
+pub use load_error::LoadError;
+pub use load_plan::LoadPlan;
 pub use memory_plan::MemoryPlan;
 pub use model::{Model, ModelInfo};
 pub use options::{
@@ -71,5 +75,6 @@ pub use speech::Transcription;
 /// The steps of a load, for the tools that take only some of them. No part of the public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::load::{Blueprint, Workload, build, describe_ceiling, fetch};
+    pub use crate::load::{Blueprint, Workload, build, fetch};
+    pub use crate::memory_plan::describe_ceiling;
 }

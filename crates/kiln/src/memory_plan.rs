@@ -1,8 +1,7 @@
 //! The plan as users see it.
 
 use crate::KvCache;
-use crate::load::describe_ceiling;
-use kiln_runtime::{Breakdown, format_bytes};
+use kiln_runtime::{Breakdown, Ceiling, Limit, format_bytes};
 use std::fmt;
 
 /// The most memory that a model will take, and what that buys. Its `Display` is a few lines
@@ -90,4 +89,17 @@ impl fmt::Display for MemoryPlan {
         }
         Ok(())
     }
+}
+
+/// A ceiling and what sets it, as in "the 8.0 GB that this machine has available".
+pub fn describe_ceiling(Ceiling { bytes, limit }: Ceiling) -> String {
+    let reason = match limit {
+        Limit::Chosen => "--max-memory allows",
+        Limit::Cgroup => "the cgroup's limit leaves",
+        Limit::WorkingSet => "Metal recommends for this Mac's GPU",
+        Limit::Available => "this machine has available",
+        Limit::Device => "the GPU has free",
+        Limit::AddressSpace => "can be addressed",
+    };
+    format!("the {} that {reason}", format_bytes(bytes))
 }

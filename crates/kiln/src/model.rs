@@ -1,14 +1,9 @@
 //! A loaded model: its engine and its text side.
 
-use crate::load;
-use crate::vision::{self, Vision};
-use crate::{
-    GenerateOptions, Host, LoadError, LoadOptions, LoadPlan, MemoryPlan, Progress, Result,
-    Sampling, Speculation, Stats,
-};
+use crate::vision::Vision;
+use crate::{GenerateOptions, MemoryPlan, Result, Sampling, Stats};
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
-use kiln_engine::{DiskModel, Engine};
-use kiln_models::Model as Built;
+use kiln_engine::{DiskModel, DiskStats, Engine};
 use kiln_models::vision::NoTower;
 use kiln_runtime::Account;
 use kiln_speech::Transcriber;
@@ -26,10 +21,10 @@ impl fmt::Debug for Model {
 }
 
 pub(crate) struct Loaded {
-    info: ModelInfo,
-    plan: MemoryPlan,
-    sampling: Sampling,
-    pub host: Host,
+    pub info: ModelInfo,
+    pub plan: MemoryPlan,
+    pub sampling: Sampling,
+    pub host: Arc<kiln_runtime::Host>,
     pub engine: Engine,
     pub disk: Option<DiskModel>,
     pub tokenizer: Tokenizer,
@@ -66,99 +61,9 @@ pub struct ModelInfo {
 }
 
 impl Model {
-    /// Loads a folder, or a hub name (`owner/name`, optionally with `@revision`), which is
-    /// downloaded if Hugging Face's cache lacks it. This is short for [`Host::load`] on
-    /// [`Host::for_one_model`].
-    pub fn load(name: &str, options: &LoadOptions) -> Result<Self> {
-        Self::load_with_progress(name, options, &|_| {})
-    }
-
-    /// As [`Model::load`], calling `progress` as the work advances.
-    pub fn load_with_progress(
-        name: &str,
-        options: &LoadOptions,
-        progress: &(dyn Fn(Progress) + Sync),
-    ) -> Result<Self> {
-        Ok(Host::for_one_model(options)?.load_with_progress(name, options, progress)?)
-    }
-
-    pub(crate) fn start(
-        host: &Host,
-        LoadPlan { name, package, draft, disk, mut blueprint, plan }: LoadPlan,
-        progress: &(dyn Fn(Progress) + Sync),
-    ) -> Result<Self, LoadError> {
-        let runtime = host.runtime();
-        // A tokenizer takes memory too, so it is read only once there is room.
-        let mut reserved = blueprint.reserve(runtime, plan)?;
-        let tokenizer = load::tokenizer(&package, progress)?;
-        let template = (package.templates().map_err(Into::into))
-            .and_then(|templates| ChatTemplate::new(&templates, &tokenizer));
-        if let (Speculation::Model(name), Some(draft)) = (&blueprint.options.speculation, &draft) {
-            load::check_draft(name, draft, &tokenizer)?;
-        }
-        let tower = blueprint.built.vision.as_ref();
-        if tower.is_ok_and(|tower| !vision::places_images(template.as_ref().ok(), tower)) {
-            let text_only = LoadOptions { text_only: true, ..blueprint.options.clone() };
-            let built = load::build(&package, &text_only)?;
-            blueprint.built = Built { vision: Err(NoTower::Placeholder), ..built };
-            drop(reserved);
-            reserved = blueprint.reserve(runtime, blueprint.plan(runtime, runtime.loaded())?)?;
-        }
-        let sampling = load::default_sampling(package.generation(), &blueprint.options)?;
-        let shares = disk.each_ref().map(|keyed| Some(keyed.as_ref()?.share.clone()));
-        let (engine, started) = blueprint.start(runtime, reserved, &shares, progress)?;
-        disk.iter().flatten().try_for_each(|keyed| keyed.check_unchanged())?;
-
-        let (built, plan) = (&blueprint.built, MemoryPlan::from(&started));
-        let vocabulary = built.network.vocabulary();
-        let mut end_tokens: Vec<_> = package.generation().end_tokens.iter().map(|t| t.0).collect();
-        end_tokens.extend(tokenizer.end_token());
-        end_tokens.extend(template.iter().flat_map(ChatTemplate::end_tokens));
-        end_tokens.retain(|&token| (token as usize) < vocabulary);
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
-        let info = ModelInfo {
-            name,
-            family: built.family.into(),
-            device: started.processor.device.description(),
-            fallbacks: started.processor.fallbacks(),
-            context_length: plan.context_length,
-            vocabulary,
-            chats: built.speech.is_none(),
-            takes_images: built.vision.is_ok(),
-            transcribes: built.speech.is_some(),
-        };
-        tokenizer.remember(2 * plan.context_length);
-        let guides = Guides::new(&tokenizer, vocabulary, &end_tokens);
-        let vision = Vision::new(built, plan.breakdown.ceiling.bytes - plan.breakdown.beside_bytes);
-        let transcriber =
-            Transcriber::new(built, &package, &tokenizer, plan.context_length, plan.sequences)
-                .map_err(LoadError::unreadable)?;
-        let loaded = Loaded {
-            info,
-            plan,
-            sampling,
-            host: host.clone(),
-            engine,
-            disk: shares[0].clone(),
-            tokenizer,
-            template,
-            guides,
-            end_tokens,
-            transcriber,
-            vision,
-        };
-        Ok(Self(Arc::new(loaded), Account::default()))
-    }
-
     /// What was loaded, and what it can do.
     pub fn info(&self) -> &ModelInfo {
         &self.0.info
-    }
-
-    /// The host that it runs on.
-    pub fn host(&self) -> &Host {
-        &self.0.host
     }
 
     /// The memory that it may take, and what that buys.
@@ -174,6 +79,11 @@ impl Model {
             (stats.running, stats.waiting) = transcriber.load();
         }
         stats
+    }
+
+    /// What its [`DiskCache`](crate::DiskCache) has done for it; zeros without one.
+    pub fn disk_stats(&self) -> DiskStats {
+        self.0.disk.as_ref().map(DiskModel::stats).unwrap_or_default()
     }
 
     /// Fails, with the cause, once the model can no longer generate.

@@ -42,6 +42,8 @@ pub struct LoadOptions {
     pub text_only: bool,
     /// Optional GPU kernels to do without, by the names that `kiln doctor` prints.
     pub disabled_kernels: Vec<String>,
+    /// Refuses a model or a draft model that is not on disk, instead of downloading it.
+    pub local_only: bool,
     /// Replaces the model's own recommendations in [`crate::Model::default_options`].
     pub sampling: SamplingDefaults,
 }
@@ -104,6 +106,7 @@ impl Default for LoadOptions {
             speculation: Speculation::default(),
             text_only: false,
             disabled_kernels: Vec::new(),
+            local_only: false,
             sampling: SamplingDefaults::default(),
         }
     }

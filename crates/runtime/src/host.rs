@@ -24,7 +24,7 @@ static BARE_PROCESS_BYTES: AtomicU64 = AtomicU64::new(0);
 pub struct HostOptions {
     pub device: DeviceOptions,
     pub ceiling: Option<u64>,
-    /// The share of the ceiling that is kept for requests.
+    /// The share of the ceiling that is kept for requests, which have ledgers of that size.
     pub request_bytes: u64,
     /// What that share would be under another ceiling.
     pub request_bytes_under: fn(u64) -> u64,
@@ -38,7 +38,6 @@ pub struct Host {
     cpu: OnceLock<Processor>,
     /// The memory of a device that has its own.
     on_device: Ledger,
-    requests: Ledger,
     bare_process_bytes: u64,
     turns: Arc<Turns>,
     loading: Mutex<()>,
@@ -94,7 +93,6 @@ impl Host {
             processor,
             cpu: OnceLock::new(),
             on_device: Ledger::new(on_device),
-            requests: Ledger::new(options.request_bytes),
             bare_process_bytes: BARE_PROCESS_BYTES.load(Ordering::Relaxed),
             turns: Arc::default(),
             loading: Mutex::default(),
@@ -113,11 +111,6 @@ impl Host {
             .provisional
             .then(|| self.cpu.get_or_init(|| Processor::cpu(&self.options.device)).clone());
         Some(cpu?.because(&format!("the GPU cannot run this model: {cause}")))
-    }
-
-    /// The share of the ceiling in which each request holds its reservation.
-    pub fn requests(&self) -> &Ledger {
-        &self.requests
     }
 
     /// What the loaded models hold.
@@ -244,7 +237,7 @@ impl Host {
             memory => memory,
         };
         let planned =
-            (self.bare_process_bytes + WORKING_BYTES).saturating_add(self.requests.capacity());
+            (self.bare_process_bytes + WORKING_BYTES).saturating_add(self.options.request_bytes);
         // What the process holds beyond every plan, as its caller's own data may be, counts too.
         let on_host = loaded.bytes.saturating_sub(loaded.on_device);
         let unplanned = system.map_or(0, |system| system.resident.saturating_sub(on_host));

@@ -1,8 +1,7 @@
 //! A ceiling, and the reservations under it.
 //!
 //! A ledger counts planned bytes, not resident ones: a cache that has not been touched yet is
-//! already spoken for. A reservation can become a ledger of its own, which is how requests get a
-//! share of the host's ceiling that no model can take.
+//! already spoken for.
 
 use crate::format_bytes;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,7 +17,6 @@ struct Shared {
     /// Held by the first of those who wait. It is handed on in the order of arrival.
     queue: tokio::sync::Mutex<()>,
     released: Notify,
-    _parent: Option<Reservation>,
 }
 
 #[derive(Debug)]
@@ -48,15 +46,10 @@ pub enum Shortage {
 
 impl Ledger {
     pub fn new(capacity: u64) -> Self {
-        Self::within(capacity, None)
-    }
-
-    fn within(capacity: u64, parent: Option<Reservation>) -> Self {
         Self(Arc::new(Shared {
             balance: Mutex::new(Balance { capacity, reserved: 0 }),
             queue: tokio::sync::Mutex::default(),
             released: Notify::new(),
-            _parent: parent,
         }))
     }
 
@@ -165,11 +158,6 @@ impl Reservation {
         assert!(Arc::ptr_eq(&self.ledger.0, &other.ledger.0), "bytes stay in their ledger");
         self.bytes += std::mem::take(&mut other.bytes);
     }
-
-    /// A ledger of these bytes. They are given back when it and all its reservations are gone.
-    pub fn into_ledger(self) -> Ledger {
-        Ledger::within(self.bytes, Some(self))
-    }
 }
 
 impl Drop for Reservation {
@@ -212,17 +200,5 @@ mod tests {
         assert!(small.as_mut().now_or_never().is_none());
         drop(large);
         assert_eq!(small.now_or_never().unwrap().unwrap().bytes(), 30);
-    }
-
-    #[test]
-    fn a_share_stays_reserved_while_anything_is_held_in_it() {
-        let host = Ledger::new(100);
-        let share = host.try_reserve(40).unwrap().into_ledger();
-        let request = share.try_reserve(5).unwrap();
-        assert_eq!((share.capacity(), share.free()), (40, 35));
-        drop(share);
-        assert_eq!(host.free(), 60);
-        drop(request);
-        assert_eq!(host.free(), 100);
     }
 }

@@ -11,11 +11,11 @@ use kiln_runtime::{Account, Charge, Reservation};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::blocking::blocking;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Result, too_large};
 use crate::json::{self, Object};
 use crate::limits;
+use crate::memory::BYTES_PER_VALUE;
 pub use crate::memory::RequestMemory;
-use crate::memory::{BYTES_PER_VALUE, too_large};
 use crate::patience::within;
 
 /// A body this small counts as part of its connection, so it never waits for room.

@@ -66,7 +66,7 @@ impl From<kiln::Error> for ApiError {
             kiln::Error::PromptTooLong { .. } => {
                 with(StatusCode::BAD_REQUEST).with_code("context_length_exceeded")
             }
-            kiln::Error::TooLarge { .. } => crate::memory::too_large(error.to_string()),
+            kiln::Error::TooLarge { .. } => too_large(error.to_string()),
             kiln::Error::Busy => with(StatusCode::TOO_MANY_REQUESTS).with_code("queue_full"),
             kiln::Error::Stopped(_) => with(StatusCode::SERVICE_UNAVAILABLE),
             _ => with(StatusCode::INTERNAL_SERVER_ERROR),
@@ -89,6 +89,10 @@ impl IntoResponse for ApiError {
         response.extensions_mut().insert(self);
         response
     }
+}
+
+pub fn too_large(message: String) -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large")
 }
 
 /// The start of a value from a request, short enough to quote in a message.

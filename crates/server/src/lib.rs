@@ -30,12 +30,14 @@ mod request;
 mod routes;
 mod served;
 mod sse;
+mod start_error;
 mod state;
 mod stored;
 mod table;
 mod wire;
 
-pub use listen::{Server, StartError};
+pub use listen::Server;
 pub use models::{Models, Offer, Store};
 pub use options::Options;
+pub use start_error::StartError;
 pub use table::Retention;

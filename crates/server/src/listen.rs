@@ -12,28 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::access::Access;
 use crate::state::App;
-use crate::{Models, Options, connection, limits, routes};
-
-/// Why a server did not start.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StartError {
-    #[error("cannot find the host '{0}'; give --host an address of this machine")]
-    UnknownHost(String),
-    #[error(
-        "--host {0} lets other machines use this server; \
-         set --api-key, or pass --allow-no-api-key if the network is trusted"
-    )]
-    OpenBind(String),
-    #[error("port {0} is already in use; stop what uses it, or choose another --port")]
-    PortInUse(u16),
-    #[error("cannot listen on {address}: {reason}; choose another --host or --port")]
-    Listen { address: SocketAddr, reason: io::Error },
-    #[error("{flag} must be {expected}")]
-    BadOption { flag: &'static str, expected: &'static str },
-    #[error("cannot start the server: {0}")]
-    System(io::Error),
-}
+use crate::{Models, Options, StartError, connection, limits, routes};
 
 /// A server that has its address. It refuses connections until it also has a model.
 pub struct Server {

@@ -126,10 +126,6 @@ impl Kept {
     }
 }
 
-pub fn too_large(message: String) -> ApiError {
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large")
-}
-
 impl From<Shortage> for ApiError {
     fn from(shortage: Shortage) -> Self {
         kiln::Error::from(shortage).into()

@@ -110,8 +110,7 @@ mod tests {
             options: load,
             retention: Retention::Pinned,
         };
-        let models =
-            Models::new(model.host().clone(), vec![(offer, Some(model.clone()))], None).unwrap();
+        let models = Models::new(model.host(), vec![(offer, Some(model.clone()))], None).unwrap();
         let options = Options::default();
         let access = Access::new(&options, [127, 0, 0, 1].into()).unwrap();
         let router = TowerToHyperService::new(router(App::new(models, &options), access));

@@ -124,7 +124,7 @@ fn models(
 ) -> anyhow::Result<Models> {
     let mut seen = std::collections::HashSet::new();
     named.retain(|name| seen.insert(name.clone()));
-    seen.extend(offers.list().into_iter().map(|(name, _)| name));
+    seen.extend(offers.list());
     for (place, (alias, model)) in offers.aliases.iter().enumerate() {
         ensure!(
             seen.contains(model) || offers.allows_pull,
@@ -136,7 +136,7 @@ fn models(
     }
     let is_open = offers.serves_disk || offers.allows_pull;
     let is_only = named.len() == 1 && !is_open;
-    let offered = named.iter().map(|name| offers.for_model(name, name, is_only));
+    let offered = named.iter().map(|name| offers.for_model(name, is_only));
     let mut offered = offered.collect::<anyhow::Result<Vec<_>>>()?;
     if let Some(name) = first_name {
         offered[0].name = name;
@@ -160,7 +160,7 @@ fn only(mut offer: Offer, reserved_bytes: u64) -> anyhow::Result<Models> {
     offer.options.reserved_under =
         |ceiling| Options { memory_ceiling: Some(ceiling), ..Options::default() }.reserved_bytes();
     let model = load::model(&offer.source, &offer.options)?;
-    Ok(Models::new(model.host().clone(), vec![(offer, Some(model))], None)?)
+    Ok(Models::new(model.host(), vec![(offer, Some(model))], None)?)
 }
 
 /// Fetches a model that can run here now, so that no request waits for that.

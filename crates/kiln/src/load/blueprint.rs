@@ -1,6 +1,6 @@
 //! What a built model asks of a host, and the start of its engine.
 
-use super::error::Savings;
+use super::refusal::Savings;
 use super::{LoadError, Progress, Result};
 use crate::vision::Allowance;
 use crate::{LoadOptions, MemoryPlan};
@@ -10,8 +10,8 @@ use kiln_models::speech::Speech;
 use kiln_program::{Limits, LoadProgress, MAX_TENTATIVE};
 use kiln_runtime::{Demand, Drafting, Error, Footprint, Host, Plan, Processor, Room};
 
-/// The tokenizer's tables.
-const TOKENIZER_BYTES_PER_TOKEN: u64 = 400;
+/// The tokenizer's tables. SmolLM2's and Whisper's take about 250.
+const TOKENIZER_BYTES_PER_TOKEN: u64 = 320;
 
 /// The grammar engine's trie and lexer, built when a request first needs them.
 const GRAMMAR_BYTES_PER_TOKEN: u64 = 200;

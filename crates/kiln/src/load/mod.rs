@@ -2,12 +2,11 @@
 
 #[doc(hidden)]
 mod blueprint;
-mod error;
+mod refusal;
 
 pub use blueprint::{Blueprint, Workload};
-pub use error::{LoadError, describe_ceiling};
 
-use crate::{LoadOptions, MemoryPlan, Sampling, SamplingDefaults, Speculation};
+use crate::{LoadError, LoadOptions, MemoryPlan, Sampling, SamplingDefaults, Speculation};
 use kiln_chat::Tokenizer;
 use kiln_checkpoint::{Generation, Package, TokenizerSource};
 use kiln_models::Model as Built;
@@ -60,7 +59,12 @@ pub fn fetch(name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
     Ok(kiln_models::hub().resolve(name, &|at| progress(Progress::downloading(at)))?)
 }
 
-pub(crate) fn open(name: &str, progress: &dyn Fn(Progress)) -> Result<Package> {
+pub(crate) fn open(
+    name: &str,
+    options: &LoadOptions,
+    progress: &dyn Fn(Progress),
+) -> Result<Package> {
+    refuse_download(name, options)?;
     Ok(Package::open(&fetch(name, progress)?)?)
 }
 
@@ -68,8 +72,18 @@ pub(crate) fn is_on_disk(name: &str) -> bool {
     matches!(kiln_models::hub().find(name), Ok(Some(_)))
 }
 
+fn refuse_download(name: &str, options: &LoadOptions) -> Result<()> {
+    if options.local_only && kiln_models::hub().find(name)?.is_none() {
+        return Err(LoadError::Unavailable(format!(
+            "{name} is not wholly on disk; `kiln pull` fetches it"
+        )));
+    }
+    Ok(())
+}
+
 /// The model, or if it is not on disk, its outline.
-pub(crate) fn preview(name: &str) -> Result<Package> {
+pub(crate) fn preview(name: &str, options: &LoadOptions) -> Result<Package> {
+    refuse_download(name, options)?;
     Ok(kiln_models::hub().describe(name)?)
 }
 

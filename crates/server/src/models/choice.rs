@@ -139,7 +139,7 @@ impl Models {
         let host = self.host().clone();
         let offer = blocking(move || {
             let unusable = || model_not_found(format!("the settings for '{name}' are wrong"));
-            let offer = store.offer(&name, &name).ok_or_else(unusable)?;
+            let offer = store.offer(&name).ok_or_else(unusable)?;
             match host.plan(&offer.source, &offer.options, &[]) {
                 Ok(_) => Ok(offer),
                 Err(LoadError::Unavailable(cause)) => Err(model_not_found(cause)),

@@ -28,7 +28,9 @@ pub struct History {
 }
 
 impl Source {
-    pub fn new(offer: Offer, loaded: Option<Model>) -> Arc<Self> {
+    pub fn new(mut offer: Offer, loaded: Option<Model>) -> Arc<Self> {
+        // A model that was removed since it was offered is not fetched again for a request.
+        offer.options.local_only = true;
         let history = History { loads: loaded.is_some().into(), loaded, ..History::default() };
         Arc::new(Self { offer, history: Mutex::new(history) })
     }

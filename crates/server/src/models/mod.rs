@@ -89,20 +89,14 @@ impl Models {
         let known = self.entries();
         let look = move || {
             let found = store.list();
-            let is_new = |(name, source): &&(String, String)| {
-                known.iter().all(|it| {
-                    it.offer().name != *name || it.is_found && it.offer().source != *source
-                })
-            };
-            let new =
-                found.iter().filter(is_new).filter_map(|(name, source)| store.offer(name, source));
+            let is_new = |name: &&String| known.iter().all(|it| it.offer().source != **name);
+            let new = found.iter().filter(is_new).filter_map(|name| store.offer(name));
             Ok((new.collect::<Vec<_>>(), found))
         };
         let (new, found) = blocking(look).await?;
         let mut entries = self.lock();
         entries.retain(|entry| {
-            let Offer { name, source, .. } = entry.offer();
-            let is_there = found.iter().any(|place| (&place.0, &place.1) == (name, source));
+            let is_there = found.contains(&entry.offer().source);
             let status = self.status(entry);
             !entry.is_found || is_there || status.model.is_some() || status.waiting > 0
         });

@@ -18,12 +18,12 @@ pub struct Offer {
 
 /// The models beyond those that a server starts with. Its calls may block.
 pub trait Store: Send + Sync {
-    /// The name and source of each one on disk now, if the server is to serve whatever is there.
-    fn list(&self) -> Vec<(String, String)>;
+    /// The names of those on disk now, if the server is to serve whatever is there.
+    fn list(&self) -> Vec<String>;
 
     /// Whether a hub model that a request names may be downloaded.
     fn allows_pull(&self) -> bool;
 
     /// How to serve one of those.
-    fn offer(&self, name: &str, source: &str) -> Option<Offer>;
+    fn offer(&self, name: &str) -> Option<Offer>;
 }

@@ -1,73 +1,8 @@
-//! Why a model was not loaded, and what would help.
+//! Says what would help a model that the host refused.
 
-use crate::Error;
-use kiln_runtime::{Ceiling, Excess, Limit, format_bytes};
-
-/// Why a [`Host`](crate::Host) did not describe, plan or load a model. The message names the
-/// cause, in words that may change.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum LoadError {
-    /// An option is out of range, or does not suit this model.
-    #[error("{0}")]
-    InvalidOption(String),
-    /// There is no such model on disk, and the hub did not give it.
-    #[error("{0}")]
-    Unavailable(String),
-    /// Its config names an architecture or a setting that Kiln does not run, or lacks one that
-    /// Kiln needs, or the device cannot run it.
-    #[error("{0}")]
-    Unsupported(String),
-    /// A file is missing, damaged or not what its name says.
-    #[error("{0}")]
-    Unreadable(String),
-    /// Even its smallest plan needs more memory than there is. No weight was read.
-    #[error("{message}")]
-    #[non_exhaustive]
-    DoesNotFit {
-        /// A ceiling, in bytes, that would be enough.
-        needed: u64,
-        /// The one that there is.
-        available: u64,
-        /// The sizes, and what would help.
-        message: String,
-    },
-    /// The device could not be opened, or failed.
-    #[error("{0}")]
-    Device(String),
-}
-
-impl From<LoadError> for Error {
-    fn from(error: LoadError) -> Self {
-        Self::Load(error.to_string())
-    }
-}
-
-#[doc(hidden)]
-impl From<kiln_checkpoint::Error> for LoadError {
-    fn from(error: kiln_checkpoint::Error) -> Self {
-        use kiln_checkpoint::Error as Cause;
-        let kind = match error {
-            Cause::Hub { .. } => Self::Unavailable,
-            Cause::Config { .. } => Self::Unsupported,
-            Cause::Option(_) => Self::InvalidOption,
-            _ => Self::Unreadable,
-        };
-        kind(error.to_string())
-    }
-}
-
-#[doc(hidden)]
-impl From<kiln_program::Error> for LoadError {
-    fn from(error: kiln_program::Error) -> Self {
-        let kind = match error {
-            kiln_program::Error::Device(_) => Self::Device,
-            kiln_program::Error::Unsupported(_) => Self::Unsupported,
-            _ => Self::Unreadable,
-        };
-        kind(error.to_string())
-    }
-}
+use crate::LoadError;
+use crate::memory_plan::describe_ceiling;
+use kiln_runtime::{Excess, Limit, format_bytes};
 
 /// What a model could do without.
 #[derive(Clone, Copy, Default)]
@@ -77,10 +12,6 @@ pub(crate) struct Savings {
 }
 
 impl LoadError {
-    pub(crate) fn unreadable(cause: impl ToString) -> Self {
-        Self::Unreadable(cause.to_string())
-    }
-
     pub(crate) fn of_runtime(error: kiln_runtime::Error, savings: Savings) -> Self {
         match error {
             kiln_runtime::Error::Device(error) => error.into(),
@@ -92,19 +23,6 @@ impl LoadError {
             },
         }
     }
-}
-
-/// A ceiling and what sets it, as in "the 8.0 GB that this machine has available".
-pub fn describe_ceiling(Ceiling { bytes, limit }: Ceiling) -> String {
-    let reason = match limit {
-        Limit::Chosen => "--max-memory allows",
-        Limit::Cgroup => "the cgroup's limit leaves",
-        Limit::WorkingSet => "Metal recommends for this Mac's GPU",
-        Limit::Available => "this machine has available",
-        Limit::Device => "the GPU has free",
-        Limit::AddressSpace => "can be addressed",
-    };
-    format!("the {} that {reason}", format_bytes(bytes))
 }
 
 fn advice(excess: &Excess, savings: Savings) -> String {
@@ -145,6 +63,7 @@ fn advice(excess: &Excess, savings: Savings) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use kiln_runtime::Ceiling;
 
     fn refusal(limit: Limit) -> String {
         let ceiling = Ceiling { bytes: 4_000_000_000, limit };
