@@ -1,5 +1,6 @@
 """What the scripted models say, and requests that several checks send."""
 
+import json
 from typing import Any
 
 from harness import user
@@ -91,3 +92,55 @@ def tokens_of(route: str, reply: Any) -> tuple[int, int, int]:
     prompt, output = ("input", "output") if route == RESPONSES else ("prompt", "completion")
     cached = usage[f"{prompt}_tokens_details"]["cached_tokens"]
     return usage[f"{prompt}_tokens"], cached, usage[f"{output}_tokens"]
+
+
+def pieces_of(text: str, most: int = 50) -> list[str | bytes]:
+    """Cuts a text into a script: pieces that all differ, and are too long to end a prompt."""
+    pieces: list[str | bytes] = []
+    while text:
+        length = max(3, -(-len(text) // max(1, most - len(pieces))))
+        while text[:length] in pieces and length < len(text):
+            length += 1
+        if len(text) - length < 3 or text[length:] in [*pieces, text[:length]]:
+            length = len(text)
+        pieces.append(text[:length])
+        text = text[length:]
+    return pieces
+
+
+def offering(route: str, schemas: dict[str, Any]) -> list[dict[str, Any]]:
+    """A tool for each name, in a route's form."""
+    if route == MESSAGES:
+        return [{"name": name, "input_schema": schema} for name, schema in schemas.items()]
+    functions = [{"name": name, "parameters": schema} for name, schema in schemas.items()]
+    return [{"type": "function", **({"function": it} if route == CHAT else it)} for it in functions]
+
+
+def calls_of(route: str, reply: Any) -> list[tuple[str, Any]]:
+    if route == MESSAGES:
+        return [(it["name"], it["input"]) for it in reply["content"] if it["type"] == "tool_use"]
+    if route == CHAT:
+        calls = [it["function"] for it in reply["choices"][0]["message"].get("tool_calls", [])]
+    else:
+        calls = [item for item in reply["output"] if item["type"] == "function_call"]
+    return [(call["name"], json.loads(call["arguments"])) for call in calls]
+
+
+def streamed_calls(route: str, events: list[Any]) -> list[tuple[str, Any]]:
+    """The calls that a stream's deltas add up to."""
+    calls: list[list[str]] = []
+    for event in events:
+        if route == CHAT:
+            deltas = event["choices"][0]["delta"].get("tool_calls", [])
+            steps = [(it["function"].get("name"), it["function"]["arguments"]) for it in deltas]
+        elif route == MESSAGES:
+            name = event.get("content_block", {}).get("name")
+            steps = [(name, event.get("delta", {}).get("partial_json"))]
+        else:
+            name = event["item"].get("name") if event["type"].endswith("item.added") else None
+            steps = [(name, event["type"].endswith("arguments.delta") and event["delta"])]
+        for name, arguments in steps:
+            calls += [[name, ""]] if name else []
+            if arguments:
+                calls[-1][1] += arguments
+    return [(name, json.loads(arguments)) for name, arguments in calls]

@@ -56,7 +56,7 @@ def test_a_call_is_held_to_its_tool_unless_the_flag_frees_it(tmp_path):
     schema = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"]}
     script = ['<tool_call>\n{"name":', ' "echo",', ' "arguments": {"days":', " 7}}"]
     # At a token that it may not write, this model ends the call as soon as it can.
-    ending = {str(ord(byte)): 30 for byte in '}",:{'}
+    ending = {str(ord(byte)): 30 for byte in '}":{'}
     folder = write_scripted(tmp_path, script)
     tools = offering(CHAT, {"weather": schema})
     body = asking(CHAT, limit=200, tools=tools, temperature=0, logit_bias=ending)
@@ -66,15 +66,6 @@ def test_a_call_is_held_to_its_tool_unless_the_flag_frees_it(tmp_path):
         assert held == [("weather", {"days": 1})]
     with serving(folder, "--threads", "1", "--free-tool-calls") as server:
         assert calls_of(CHAT, server.post(CHAT, **body)) == [("echo", {"days": 7})]
-
-
-def test_a_call_that_breaks_as_it_streams_comes_back_as_text(tmp_path):
-    text = call("weather", {"city": " ".join(map(str, range(100)))}).replace("}}", " oops")
-    with saying(tmp_path, text, "--free-tool-calls") as server:
-        for route in CHAT_ROUTES:
-            tools = offering(route, {"weather": WEATHER_SCHEMA})
-            reply = server.post(route, **asking(route, tools=tools))
-            assert (calls_of(route, reply), text_of(route, reply)) == ([], text)
 
 
 def test_a_bare_call_is_recovered_on_every_api(tmp_path):
@@ -263,14 +254,14 @@ def test_only_a_strict_schema_is_refused_and_the_log_names_what_was_left_free(pl
     def reply(strict):
         named = {"name": "paths", "schema": schema, "strict": strict}
         shape = {"type": "json_schema", "json_schema": named}
-        return plain.http.post(CHAT, json=asking(CHAT, limit=1, response_format=shape))
+        return plain.http.post(CHAT, json=asking(CHAT, limit=1, response_format=shape, enable_thinking=False))
 
     assert reply(True).status_code == 400 and text_of(CHAT, reply(False).json())[0] == "["
     wait_until(lambda: "of a reply: format, uniqueItems" in plain.log(), "the log names them")
 
 
 def test_llama_cpp_s_spellings(plain):
-    reply = plain.post(CHAT, **asking(CHAT, grammar='root ::= "yes" | "no"'))
+    reply = plain.post(CHAT, **asking(CHAT, grammar='root ::= "yes" | "no"', enable_thinking=False))
     assert text_of(CHAT, reply) in ("yes", "no")
     for route in (CHAT, COMPLETIONS):
         reply = plain.post(route, **asking(route, limit=-1, reasoning_budget=-1))

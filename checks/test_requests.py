@@ -102,7 +102,7 @@ def test_a_bad_or_unsupported_option_is_named_before_any_stream(plain, route):
         (MESSAGES, "thinking", {"type": "enabled", "budget_tokens": "lots"}),
         (RESPONSES, "input", 7),
         (RESPONSES, "background", True),
-        (RESPONSES, "text", {"format": {"type": "json_schema", "schema": {"type": "colour"}}}),
+        (RESPONSES, "text", {"format": {"type": "json_schema", "schema": {"enum": []}}}),
     ],
 )
 def test_a_routes_own_fields_are_checked(plain, route, field, value):

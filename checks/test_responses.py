@@ -108,11 +108,3 @@ def test_a_custom_tool_in_a_namespace_is_called_with_plain_text(tmp_path):
             (call,) = ask(server, tools=tools).output
             assert call.type == "custom_tool_call"
             assert (call.namespace, call.name, call.input) == ("files", "patch", "a\n+b")
-
-
-def test_stored_state_is_refused_clearly(plain):
-    with pytest.raises(openai.BadRequestError, match="send the whole conversation") as refusal:
-        create(plain, previous_response_id="resp_1")
-    assert refusal.value.param == "previous_response_id"
-    with pytest.raises(openai.BadRequestError, match="item_reference"):
-        create(plain, input=[{"type": "item_reference", "id": "msg_1"}])

@@ -2,7 +2,7 @@
 //!
 //! Reads one JSON object a line and writes one. `folder` holds the tokenizer and template. With
 //! `text` it encodes and decodes. With OpenAI's `messages` it renders them, parses each list of
-//! tokens in `replies`, and draws `samples` random replies under the request's guide.
+//! tokens in `replies`, finds the first that its guide bars, and draws `samples` random replies under the request's guide.
 
 use std::error::Error;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -41,9 +41,13 @@ fn inspect(request: &Value) -> Outcome<Value> {
     let ends = template.end_tokens();
     let mut replies: Vec<Vec<u32>> =
         serde_json::from_value(request.get("replies").cloned().unwrap_or(json!([])))?;
+    let mut barred = Vec::new();
     if let Some(guide) =
         Guides::new(&tokenizer, tokenizer.vocab_size(), ends).guide(&prompt.plan)?
     {
+        for tokens in &replies {
+            barred.push(first_barred(guide.clone(), tokens)?);
+        }
         for seed in 0..request["samples"].as_u64().unwrap_or(0) {
             replies.extend(sample(guide.clone(), &tokenizer, ends, seed)?);
         }
@@ -53,6 +57,7 @@ fn inspect(request: &Value) -> Outcome<Value> {
         "tokens": prompt.tokens,
         "snapshots": prompt.snapshots,
         "end_tokens": ends,
+        "barred_at": barred,
         "replies": replies.iter().map(|tokens| parse(&prompt.plan, tokens)).collect::<Value>(),
     }))
 }
@@ -112,6 +117,16 @@ fn options(request: &Value) -> ChatOptions {
     options.thinking_budget = request["thinking_budget"].as_u64().map(|budget| budget as usize);
     options.template_kwargs = request["variables"].as_object().cloned().unwrap_or_default();
     options
+}
+
+fn first_barred(mut guide: Guide, tokens: &[u32]) -> Outcome<Option<usize>> {
+    for (index, &token) in tokens.iter().enumerate() {
+        if guide.mask()?.is_some_and(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 0) {
+            return Ok(Some(index));
+        }
+        guide.accept(token)?;
+    }
+    Ok(None)
 }
 
 /// A random reply that the guide allows, if it ends soon enough.

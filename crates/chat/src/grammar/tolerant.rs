@@ -265,6 +265,10 @@ impl<'a, 'v> Writer<'a, 'v> {
             }
         } else {
             options.push(self.as_json(schema)?);
+            if self.dialect != Dialect::Json && schema.get("format").is_none() {
+                let text = self.raw_text(schema);
+                options.push(self.lark.terminal(&format!(r#""'" ({text} & /[^'\\]*/) "'""#)));
+            }
         }
         if let Dialect::RawQuotes(quote) = self.dialect {
             let text = self.raw_text(schema);

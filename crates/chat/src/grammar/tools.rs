@@ -101,20 +101,26 @@ pub(crate) fn any_tool(
 }
 
 /// `{"name": …, KEY: …}`, which several syntaxes share.
-pub(crate) fn json_calls(lark: &mut Lark, tools: &[HeldTool], key: &str) -> Expression {
+pub(crate) fn json_calls(
+    lark: &mut Lark,
+    tools: &[HeldTool],
+    key: &str,
+    may_have_id: bool,
+) -> Expression {
     let (tight, space) = (lark.gap(""), lark.gap(" "));
     let label = |key: &str| format!(r#"{} {tight} ":" {space}"#, quoted(&quoted(key)));
     let other_key = if key == "arguments" { "parameters" } else { "arguments" };
     let arguments = lark.tolerate(&label(key), &label(other_key));
     let arguments = lark.rule(&format!(r#""," {space} {arguments}"#));
     let call = any_tool(lark, tools, |lark, tool| {
-        let rest = format!("{arguments} {} {tight}", tool.json(lark)?);
+        let after = if tool.is_tolerant(lark) { &tight } else { "" };
+        let rest = format!("{arguments} {} {after}", tool.json(lark)?);
         let rest = if tool.needs_no_arguments() { lark.droppable(&rest) } else { rest };
         Ok(format!("{} {tight} {rest}", quoted(&quoted(tool.name))))
     })?;
     let kind = format!(r#"{} "\"function\"" "," {space}"#, label("type"));
     let kind = lark.tolerate("\"\"", &kind);
     let id = format!(r#""," {space} {} /"[a-zA-Z0-9_-]{{1,64}}"/ {tight} "}}""#, label("id"));
-    let end = lark.tolerate("\"}\"", &id);
+    let end = if may_have_id { lark.tolerate("\"}\"", &id) } else { "\"}\"".into() };
     Ok(format!(r#""{{" {tight} {kind} {} {call} {end}"#, label("name")))
 }

@@ -41,7 +41,7 @@ impl CallSyntax for Hermes {
     }
 
     fn grammar(&self, lark: &mut Lark, tools: &[HeldTool]) -> Expression {
-        json_calls(lark, tools, "arguments")
+        json_calls(lark, tools, "arguments", false)
     }
 
     fn framing(&self) -> Framing {

@@ -44,7 +44,7 @@ impl CallSyntax for Llama {
     }
 
     fn grammar(&self, lark: &mut Lark, tools: &[HeldTool]) -> Expression {
-        json_calls(lark, tools, "parameters")
+        json_calls(lark, tools, "parameters", false)
     }
 
     fn framing(&self) -> Framing {

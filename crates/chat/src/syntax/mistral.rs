@@ -75,7 +75,7 @@ impl CallSyntax for Mistral {
 
     fn grammar(&self, lark: &mut Lark, tools: &[HeldTool]) -> Expression {
         if *self == Self::List {
-            return json_calls(lark, tools, "arguments");
+            return json_calls(lark, tools, "arguments", true);
         }
         let id = format!("{} /[a-zA-Z0-9]{{9}}/", lark.literal(ID));
         let id = if *self == Self::NamedWithId { lark.droppable(&id) } else { String::new() };

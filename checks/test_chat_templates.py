@@ -1,9 +1,7 @@
 """Real chat templates and tokenizers, against transformers.
 
-    cargo build --release -p kiln-chat --example inspect
-    KILN_TEMPLATES=FOLDER pytest checks/manual/test_chat_templates.py
-
-FOLDER holds `.jinja` templates, and those named for one of Kiln's families are checked.
+`KILN_TEMPLATES` is a folder of `.jinja` templates, which `.ci/install` takes from llama.cpp's
+sources; those named for one of Kiln's families are checked, through the `inspect` example.
 `KILN_TOKENIZERS` may list, with `:` between them, model folders whose tokenizers to check beside
 SmolLM2's and Whisper's.
 """
@@ -23,12 +21,14 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_driver import Inspector, byte_tokenizer, write_model
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 FAMILIES = re.compile(
     r"Qwen|meta-llama|[Mm]istral|google-gemma|GLM|DeepSeek-(R1|V3\.1)|gpt-oss|Phi-3|LFM2|SmolLM"
+    "|Hermes"
 )
 ALL_TEMPLATES = sorted(Path(os.environ["KILN_TEMPLATES"]).glob("*.jinja"))
 TEMPLATES = [path for path in ALL_TEMPLATES if FAMILIES.search(path.stem)]
+assert TEMPLATES, "KILN_TEMPLATES has no templates"
 TOKENIZERS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"]
 TOKENIZERS += filter(None, os.environ.get("KILN_TOKENIZERS", "").split(":"))
 
@@ -77,6 +77,8 @@ LOOSE_TOOLS = [
         **{"$defs": {"edit": {"type": "object", "properties": {"old": {"type": "string"}}}}},
     ),
     {"type": "function", "function": {"name": "list_all"}},
+    tool("pick", {"size": typed("integer", enum=[1, 2], default=1)}, []),
+    tool("sort", {"order": typed("string", enum=["a"], default=None)}, []),
 ]
 ARGUMENTS = [
     {
@@ -134,7 +136,8 @@ CASES = {
     "greeting": ([SYSTEM, ANSWER, USER], ["Answer", "First?"], {}),
     "tools": ([SYSTEM, USER], ["Rules", "find-file"], {"tools": TOOLS}),
     "loose tools": ([USER], ["edits"], {"tools": LOOSE_TOOLS[:1]}),
-    "bare tool": ([USER], ["list_all"], {"tools": LOOSE_TOOLS[1:]}),
+    "bare tool": ([USER], ["list_all"], {"tools": LOOSE_TOOLS[1:2]}),
+    "odd defaults": ([USER], ["size", "order"], {"tools": LOOSE_TOOLS[2:]}),
     "empty turns": ([USER, say("assistant", ""), say("user", ""), AGAIN], ["Second?"], {}),
     "only system": ([SYSTEM], ["Rules"], {}),
     "stray result": ([USER, ANSWER, result(0)], ["Result0"], {}),
@@ -142,6 +145,11 @@ CASES = {
     "call": (
         [USER, calls(1, **THOUGHT), result(0)],
         ["find-file", "8001", "Result0"],
+        {"tools": TOOLS},
+    ),
+    "system after result": (
+        [SYSTEM, USER, calls(1), result(0), say("system", "Late")],
+        ["find-file", "8001", "Result0", "Late"],
         {"tools": TOOLS},
     ),
     "null content": (
@@ -182,7 +190,7 @@ def reference(tokenizer, messages, tools=None, prompt_end=None, variables=None):
             continue_final_message=prompt_end == "continue",
             **(variables or {}),
         )
-    except (jinja2.TemplateError, TypeError, ValueError):
+    except (jinja2.TemplateError, TypeError, ValueError, RecursionError):
         return ""
 
 
@@ -202,6 +210,12 @@ def test_prompt_is_whole_and_equals_that_of_transformers(kiln, model, case):
 
     # Kiln departs from a template only where that drops a part, prints a Python value or has no
     # form for results. Beside calls, it picks the kind of empty content that the template takes.
+    if case == "thinking off" and "gpt-oss" in folder.name:
+        # It always thinks, so it is told to think little.
+        request = {"variables": {"reasoning_effort": "low"}}
+    if "Result0\n\nLate" in prompt["text"]:
+        # A template that has no fixed place for a later system message.
+        messages = [*messages[:-2], result(0, "Result0\n\nLate")]
     expected = reference(tokenizer, messages, **request)
     is_dumped = "'text'" in expected or '"text": "One' in expected
     wraps_results = "<tool_response>" in prompt["text"] and "<tool_response>" not in expected
@@ -259,6 +273,15 @@ def test_the_next_turn_repeats_the_prompt_up_to_a_late_snapshot(kiln, model):
     assert len(first["tokens"]) - kept <= 32
 
 
+def test_a_system_message_after_a_result_costs_no_thinking(kiln, model):
+    loop = [SYSTEM, USER, calls(1, **THOUGHT), result(0)]
+    shown = [
+        "Pondering" in kiln.ask(model[0], messages=messages, tools=TOOLS)["text"]
+        for messages in (loop, [*loop, say("system", "Late")])
+    ]
+    assert shown[1] or not shown[0]
+
+
 def parsed_calls(reply):
     return [(call["name"], json.loads(call["arguments"])) for call in reply["calls"]]
 
@@ -289,6 +312,8 @@ def test_a_rendered_call_parses_back_cut_at_every_byte(kiln, model, count):
         # A template that takes one call a message has ended the turn after the first.
         assert parsed_calls(parsed) == expected[: 1 + ("find-file" in reply)], reply
         assert parsed["text"].strip() == "", reply
+    # The grammar that holds a call must allow what the model was trained to write.
+    assert kiln.ask(folder, messages=[USER], replies=cuts[:1], **request)["barred_at"] == [None], reply
 
 
 def test_random_replies_under_a_required_call_are_valid_calls(kiln, model):
