@@ -29,7 +29,7 @@ COMMAND = "echo kiln > proof.txt"
 AGENTS = {
     "claude": (["-p", "Go.", "--allowedTools", "Bash"], "Bash", {"command": COMMAND}),
     "codex": (["exec", "--skip-git-repo-check", "Go."], "exec_command", {"cmd": COMMAND}),
-    "opencode": (["run", "Go."], "bash", {"command": COMMAND, "description": "Writes a file"}),
+    "opencode": (["run", "Go."], "bash", {"command": COMMAND}),
 }
 QUIET = {
     "DISABLE_AUTOUPDATER": "1",
