@@ -254,7 +254,9 @@ def test_only_a_strict_schema_is_refused_and_the_log_names_what_was_left_free(pl
     def reply(strict):
         named = {"name": "paths", "schema": schema, "strict": strict}
         shape = {"type": "json_schema", "json_schema": named}
-        return plain.http.post(CHAT, json=asking(CHAT, limit=1, response_format=shape, enable_thinking=False))
+        return plain.http.post(
+            CHAT, json=asking(CHAT, limit=1, response_format=shape, enable_thinking=False)
+        )
 
     assert reply(True).status_code == 400 and text_of(CHAT, reply(False).json())[0] == "["
     wait_until(lambda: "of a reply: format, uniqueItems" in plain.log(), "the log names them")

@@ -193,7 +193,9 @@ def test_models_are_listed_and_an_unknown_one_is_not_found(plain):
 def test_a_call_that_does_not_parse_comes_back_as_text_in_each_api(tmp_path):
     script = ['<tool_call>\n{"name": "weather", "arguments": {"city": "', "x" * 400, '" oops}}']
     tools = {CHAT: CHAT_TOOL, MESSAGES: ANTHROPIC_TOOL, RESPONSES: RESPONSES_TOOL}
-    with serving(write_scripted(tmp_path, [*script, "\n</tool_call>"]), "--free-tool-calls") as server:
+    with serving(
+        write_scripted(tmp_path, [*script, "\n</tool_call>"]), "--free-tool-calls"
+    ) as server:
         for route, tool in tools.items():
             reply = server.post(route, **asking(route, tools=[tool]))
             assert "".join(script) in text_of(route, reply)

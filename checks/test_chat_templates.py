@@ -313,7 +313,9 @@ def test_a_rendered_call_parses_back_cut_at_every_byte(kiln, model, count):
         assert parsed_calls(parsed) == expected[: 1 + ("find-file" in reply)], reply
         assert parsed["text"].strip() == "", reply
     # The grammar that holds a call must allow what the model was trained to write.
-    assert kiln.ask(folder, messages=[USER], replies=cuts[:1], **request)["barred_at"] == [None], reply
+    assert kiln.ask(folder, messages=[USER], replies=cuts[:1], **request)["barred_at"] == [None], (
+        reply
+    )
 
 
 def test_random_replies_under_a_required_call_are_valid_calls(kiln, model):

@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 
 from harness import serving, user

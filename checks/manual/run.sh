@@ -5,7 +5,6 @@
 #       'mlx[cpu]' mlx-lm mlx-vlm
 #
 # KILN_DEVICES    the backends to compare, such as reference,cpu,gpu
-# KILN_TEMPLATES  a folder of real chat templates, such as llama.cpp's models/templates
 # KILN_AUDIO      a folder of recordings; see checks/recordings.py
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -13,7 +12,15 @@ cd "$(dirname "$0")/../.."
 # Fresh comparisons with transformers, mlx-lm and mlx-vlm, and the memory ceiling at full size.
 parity() {
     cargo build --locked --release --bins --examples
-    pytest checks/manual
+    pytest checks/manual --ignore checks/manual/test_real_agents.py
+}
+
+# Coding agents and agent libraries, at the versions that the docs name.
+agents() {
+    cargo build --locked --release
+    pip install -q 'pydantic-ai-slim[openai]==2.82.0' openai-agents==0.28.0
+    npm install --silent --no-package-lock --prefix checks/manual/clients
+    PATH="$PWD/checks/manual/clients/node_modules/.bin:$PATH" pytest checks/manual/test_real_agents.py
 }
 
 soak() {
@@ -48,7 +55,7 @@ installed() {
 }
 
 stages=("$@")
-((${#stages[@]})) || stages=(parity soak gpu metal installed)
+((${#stages[@]})) || stages=(parity agents soak gpu metal installed)
 for stage in "${stages[@]}"; do
     echo "== $stage"
     "$stage"

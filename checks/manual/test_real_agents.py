@@ -1,8 +1,6 @@
 """The real coding agents on a scripted model, and agent libraries on a real one.
 
-    pip install 'pydantic-ai-slim[openai]' openai-agents
-    npm install --prefix checks/manual/clients
-    PATH=$PWD/checks/manual/clients/node_modules/.bin:$PATH pytest checks/manual/test_real_agents.py
+    checks/manual/run.sh agents
 
 Each client talks only to the server that its test starts, with telemetry and updates off.
 """

@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 use std::io::{self, Write};
 use std::time::Duration;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ServerArgs {
     /// The server's address [default: this machine, at the port in config.toml or 8000]
     #[arg(long, env = "KILN_URL")]
-    url: Option<String>,
+    pub url: Option<String>,
     /// The server's key
     #[arg(long, value_name = "KEY", env = "KILN_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    pub api_key: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -75,7 +75,7 @@ pub fn stop(args: StopArgs) -> anyhow::Result<()> {
 }
 
 impl ServerArgs {
-    fn base(&self) -> anyhow::Result<String> {
+    pub fn base(&self) -> anyhow::Result<String> {
         let Some(url) = &self.url else {
             let port =
                 crate::config::Config::read()?.port.unwrap_or(kiln_server::Options::default().port);
@@ -86,7 +86,7 @@ impl ServerArgs {
         Ok(if url.contains("://") { url.into() } else { format!("http://{url}") })
     }
 
-    fn call(&self, path: &str, body: Option<Value>) -> anyhow::Result<Value> {
+    pub fn call(&self, path: &str, body: Option<Value>) -> anyhow::Result<Value> {
         let base = self.base()?;
         let settings = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
         let agent = settings.timeout_connect(Some(Duration::from_secs(10))).build().new_agent();

@@ -8,13 +8,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ExitCode};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use agents::Agent;
 use anyhow::{Context, Result, bail};
-use server::{Endpoint, OwnServer};
+use server::{Endpoint, OwnServer, PAUSE};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use super::remote::ServerArgs;
 use crate::load::LoadArgs;
 
 const EXAMPLES: &str = "\
@@ -22,8 +22,6 @@ Examples:
   kiln launch claude mlx-community/Qwen3-8B-4bit
   kiln launch codex -- exec \"Explain this repository.\"
   kiln launch opencode --url http://studio.local:8000";
-const DEFAULT_URL: &str = "http://127.0.0.1:8000";
-const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -32,15 +30,11 @@ pub struct Args {
     /// Unless a running server has it, one is started for as long as the agent runs
     /// [default: the running server's]
     model: Option<String>,
-    /// A running server [default: http://127.0.0.1:8000, if one is there]
-    #[arg(long, env = "KILN_URL")]
-    url: Option<String>,
+    #[command(flatten)]
+    server: ServerArgs,
     /// Start a server for MODEL even if one is running
     #[arg(long, requires = "model")]
     new_server: bool,
-    /// The server's key
-    #[arg(long, value_name = "KEY", env = "KILN_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
     /// For the agent
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<OsString>,
@@ -55,10 +49,10 @@ pub fn main(args: Args) -> Result<ExitCode> {
     for number in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register_usize(number, signal.clone(), number as usize)?;
     }
-    let (url, model) = (args.url.as_deref().unwrap_or(DEFAULT_URL), args.model.as_deref());
+    let (url, model) = (args.server.base()?, args.model.as_deref());
     let load_flags = load_flags();
-    let key = args.api_key.as_deref();
-    let running = (!args.new_server).then(|| Endpoint::find(url, key, model));
+    let key = args.server.api_key.as_deref();
+    let running = (!args.new_server).then(|| Endpoint::find(&args.server, model));
     let (endpoint, _own_server) = match (running, model) {
         (Some(Ok(endpoint)), _) => {
             if !load_flags.is_empty() {
@@ -66,7 +60,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             }
             (endpoint, None)
         }
-        (Some(Err(error)), _) if args.url.is_some() => return Err(error),
+        (Some(Err(error)), _) if args.server.url.is_some() => return Err(error),
         (Some(Err(error)), None) => bail!("{error:#}; name a model, to start a server for it"),
         (None, None) => unreachable!("--new-server requires a model"),
         (_, Some(model)) => {

@@ -9,8 +9,11 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
 use tempfile::NamedTempFile;
+
+use crate::commands::remote::ServerArgs;
+
+pub const PAUSE: Duration = Duration::from_millis(100);
 
 /// One model on one server.
 pub struct Endpoint {
@@ -22,26 +25,23 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// With no `model`, the server's first that chats.
-    pub fn find(url: &str, key: Option<&str>, model: Option<&str>) -> Result<Self> {
-        let url = url.trim_end_matches('/').trim_end_matches("/v1");
-        let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-        let listing =
-            list_models(&url, key).with_context(|| format!("no server answers at {url}"))?;
-        let chats = |entry: &&Value| entry["kiln"]["chats"] == true;
-        let entries: Vec<&Value> =
-            listing["data"].as_array().into_iter().flatten().filter(chats).collect();
-        let Some(entry) = entries.iter().find(|entry| model.is_none_or(|name| entry["id"] == name))
-        else {
-            let names: Vec<&str> =
-                entries.iter().filter_map(|entry| entry["id"].as_str()).collect();
-            bail!(
-                "the server at {url} has no such model that chats; it has [{}]",
-                names.join(", ")
-            );
+    /// With no `model`, the server's default.
+    pub fn find(server: &ServerArgs, model: Option<&str>) -> Result<Self> {
+        let url = server.base()?;
+        let entry = match model {
+            Some(name) => server.call(&format!("/v1/models/{}", name.replace(' ', "%20")), None)?,
+            None => {
+                let listing = server.call("/v1/models", None)?;
+                let mut entries = listing["data"].as_array().into_iter().flatten();
+                entries.find(|entry| entry["kiln"]["chats"] == true).cloned().unwrap_or_default()
+            }
         };
+        if let Some(cause) = entry["kiln"]["error"].as_str() {
+            bail!("the server at {url} cannot load that model: {cause}");
+        }
+        ensure!(entry["kiln"]["chats"] == true, "the server at {url} has no such model that chats");
         Ok(Self {
-            key: key.map(String::from),
+            key: server.api_key.clone(),
             model: entry["id"].as_str().unwrap_or_default().into(),
             context_length: entry["max_model_len"]
                 .as_u64()
@@ -52,25 +52,11 @@ impl Endpoint {
     }
 }
 
-fn list_models(url: &str, key: Option<&str>) -> Result<Value> {
-    let config =
-        ureq::Agent::config_builder().proxy(None).timeout_global(Some(Duration::from_secs(5)));
-    let mut request = config.build().new_agent().get(format!("{url}/v1/models"));
-    if let Some(key) = key {
-        request = request.header("x-api-key", key);
-    }
-    match request.call() {
-        Err(ureq::Error::StatusCode(401)) => bail!("it wants its key, in --api-key"),
-        response => Ok(serde_json::from_reader(response?.into_body().into_reader())?),
-    }
-}
-
 /// A `kiln serve` that stops when this is dropped. Its log would garble the agent's screen, so it
 /// goes to a file.
 pub struct OwnServer {
     process: Child,
-    url: String,
-    key: Option<String>,
+    address: ServerArgs,
     log: NamedTempFile,
 }
 
@@ -80,7 +66,7 @@ impl OwnServer {
         let log = tempfile::Builder::new().prefix("kiln-").suffix(".log").tempfile()?;
         tracing::info!("starting a server for {model}; its log is {}", log.path().display());
         let process = Command::new(std::env::current_exe()?)
-            .args(["serve", model, "--port", &port.to_string()])
+            .args(["serve", model, "--host", "127.0.0.1", "--port", &port.to_string()])
             .args(flags)
             .envs(key.map(|key| ("KILN_API_KEY", key)))
             .stdin(Stdio::null())
@@ -89,29 +75,32 @@ impl OwnServer {
             // Out of reach of the Ctrl-C that is meant for the agent.
             .process_group(0)
             .spawn()?;
-        Ok(Self {
-            process,
-            url: format!("http://127.0.0.1:{port}"),
-            key: key.map(String::from),
-            log,
-        })
+        let address = ServerArgs {
+            url: Some(format!("http://127.0.0.1:{port}")),
+            api_key: key.map(String::from),
+        };
+        Ok(Self { process, address, log })
     }
 
     /// Shows its log until it is ready.
     pub fn wait(&mut self, is_interrupted: impl Fn() -> bool) -> Result<Endpoint> {
         let mut log = File::open(self.log.path())?;
+        // Its port takes connections during the load, and answers them only afterwards.
+        let address = self.address.clone();
+        let probe = std::thread::spawn(move || {
+            while address.call("/health", None).is_err() {
+                std::thread::sleep(PAUSE);
+            }
+        });
         loop {
-            let found = Endpoint::find(&self.url, self.key.as_deref(), None);
-            let has_exited = self.process.try_wait()?.is_some();
+            let (is_ready, has_exited) = (probe.is_finished(), self.process.try_wait()?.is_some());
             io::copy(&mut log, &mut io::stderr())?;
             ensure!(!has_exited, "the server did not start");
             ensure!(!is_interrupted(), "interrupted");
-            match found {
-                Err(error) if error.is::<ureq::Error>() => {
-                    std::thread::sleep(Duration::from_millis(100))
-                }
-                found => return found,
+            if is_ready {
+                return Endpoint::find(&self.address, None);
             }
+            std::thread::sleep(PAUSE);
         }
     }
 }
