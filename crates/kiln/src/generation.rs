@@ -10,6 +10,7 @@ use kiln_engine::{
 use kiln_program::TokenId;
 use kiln_runtime::Charge;
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 /// Replies that are being generated. Dropping it stops them.
@@ -23,7 +24,7 @@ pub struct Generation {
     backlog: Backlog,
     ready: VecDeque<Update>,
     first_token: Option<Instant>,
-    _charge: Charge,
+    _charge: Arc<Charge>,
     /// Keeps the engine running even if the model is dropped first.
     engine: Engine,
 }
@@ -43,7 +44,7 @@ impl Generation {
         engine: &Engine,
         work: Vec<(Request, ReplyParser)>,
         backlog_bytes: usize,
-        charge: Charge,
+        charge: Arc<Charge>,
     ) -> Result<Self> {
         let ((sender, events), backlog) = (unbounded(), engine.backlog(backlog_bytes));
         let (mut choices, mut requests) = (Vec::new(), Vec::new());

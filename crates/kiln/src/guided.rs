@@ -7,9 +7,8 @@ use crate::Result;
 use kiln_chat::Guide;
 use kiln_engine::{Constraint, Progress};
 use kiln_program::TokenId;
-use kiln_runtime::{Account, Charge, Shortage, metered};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use kiln_runtime::{Account, Charge, metered};
+use std::sync::{Arc, Weak};
 
 /// What a lexer may grow by between two replays: at least, and while there is room.
 const LEAST_GROWTH: usize = 128 << 10;
@@ -18,8 +17,8 @@ const MOST_GROWTH: usize = 16 << 20;
 /// The touched pages of the stack of the thread that makes the masks.
 const THREAD_BYTES: usize = 48 << 10;
 
-/// How long a reply waits for memory that others hold, before it ends where it is.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// So often a reply waits for memory that others hold, before it ends where it is.
+const MOST_WAITS: usize = 20;
 
 pub(crate) struct Guided {
     fresh: Guide,
@@ -28,6 +27,8 @@ pub(crate) struct Guided {
     /// For the next token, once it is made.
     mask: Option<Option<Arc<[u32]>>>,
     charge: Charge,
+    /// What its request holds, which is gone once that has ended.
+    request: Weak<Charge>,
     /// What the reply needs beside its grammar, what that holds, and what it did after a replay.
     fixed: usize,
     held: usize,
@@ -49,7 +50,7 @@ impl Guided {
     /// `starting_bytes` is `None` for a reply that can start only once another of its request ends.
     pub fn new(
         guide: &Guide,
-        account: &Account,
+        (account, request): (&Account, &Arc<Charge>),
         vocabulary: usize,
         starting_bytes: Option<usize>,
     ) -> Result<Self> {
@@ -60,7 +61,9 @@ impl Guided {
             guide: guide.clone(),
             tokens: Vec::new(),
             mask: None,
-            charge: account.charge(starting_bytes.map_or(0, |it| fixed + it + LEAST_GROWTH))?,
+            charge: account
+                .charge_patiently(starting_bytes.map_or(0, |it| fixed + it + LEAST_GROWTH))?,
+            request: Arc::downgrade(request),
             fixed,
             held: 0,
             replayed: starting_bytes.unwrap_or(0),
@@ -88,18 +91,25 @@ impl Guided {
         if needed <= self.charge.bytes() || may_grow && self.charge.resize(needed).is_ok() {
             return Ok(());
         }
-        (self.guide, self.held) = (self.fresh.clone(), 0);
+        self.forget();
         self.advance(0)?;
         self.replayed = self.held;
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            match self.charge.resize(self.fixed + self.held + LEAST_GROWTH / 2) {
-                Err(Shortage::InUse { .. }) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                outcome => return outcome.map_err(|shortage| format!("its grammar {shortage}")),
-            }
+        let needed = self.fixed + self.held + LEAST_GROWTH / 2;
+        if self.charge.resize(needed).is_ok() {
+            return Ok(());
         }
+        // It waits with next to nothing, so that replies which all want more can take turns.
+        self.forget();
+        self.charge.resize(self.fixed.min(self.charge.bytes())).ok();
+        let mut waits = (0..MOST_WAITS).take_while(|_| self.request.strong_count() > 0);
+        if !waits.any(|_| self.charge.resize_patiently(needed).is_ok()) {
+            return Err(format!("its grammar needs {needed} bytes, which are not to be had"));
+        }
+        self.advance(0)
+    }
+
+    fn forget(&mut self) {
+        (self.guide, self.held) = (self.fresh.clone(), 0);
     }
 }
 

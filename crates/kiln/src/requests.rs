@@ -12,6 +12,7 @@ use kiln_program::{Random, TokenId};
 use kiln_runtime::Charge;
 use sha2::{Digest, Sha256};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 impl Model {
     /// Starts the reply to a conversation. This blocks while it renders the prompt, decodes its
@@ -134,7 +135,7 @@ impl Model {
         shared_bytes: usize,
     ) -> Result<Generation> {
         check(options, prompts.len())?;
-        let charge = self.charge_for_choices(&prompts, options, shared_bytes)?;
+        let charge = Arc::new(self.charge_for_choices(&prompts, options, shared_bytes)?);
         let (vocabulary, seats) = (self.info().vocabulary, self.memory_plan().sequences);
         let mut end_tokens = token_ids(&options.stop_tokens);
         if !options.ignore_end_tokens {
@@ -153,7 +154,8 @@ impl Model {
                 Random::new(options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
             for _ in 0..options.choices {
                 let starting = starting.filter(|_| work.len() < seats);
-                let guided = |guide| Guided::new(guide, self.account(), vocabulary, starting);
+                let guided =
+                    |guide| Guided::new(guide, (self.account(), &charge), vocabulary, starting);
                 let guided = guide.as_ref().map(guided).transpose()?;
                 let request = Request {
                     prompt: prompt.clone(),
@@ -188,8 +190,9 @@ impl Model {
         }
         let each: usize = prompts.iter().map(|(prompt, _)| choice_bytes(prompt, options)).sum();
         let bytes = each.saturating_mul(options.choices);
-        let charge =
-            self.account().charge(bytes.saturating_add(shared_bytes + self.backlog_bytes()));
+        let charge = self
+            .account()
+            .charge_patiently(bytes.saturating_add(shared_bytes + self.backlog_bytes()));
         charge.map_err(|shortage| match Error::from(shortage) {
             error @ Error::TooLarge { .. } if options.prompt_logprobs.is_some() => {
                 Error::invalid("logprobs", error)

@@ -1,11 +1,14 @@
 //! What one request holds in a ledger, from its first byte to its last.
 //!
-//! A request waits once, for a deposit that should cover it, while it holds nothing. From then on
-//! it never waits, so requests cannot deadlock: what the deposit does not cover is free or refused.
+//! A request waits once, for a deposit that should cover it, while it holds nothing. What the
+//! deposit does not cover is free, or refused at once or after a time. So requests cannot deadlock.
 
 use crate::{Ledger, Reservation, Shortage};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Clones share it. The default has no limit.
 #[derive(Clone, Debug)]
@@ -56,6 +59,12 @@ impl Account {
         charge.resize(bytes).map(|()| charge)
     }
 
+    /// As [`Account::charge`], for what is held while a reply runs.
+    pub fn charge_patiently(&self, bytes: usize) -> Result<Charge, Shortage> {
+        let mut charge = self.charge(0)?;
+        charge.resize_patiently(bytes).map(|()| charge)
+    }
+
     /// Gives back what is left of the deposit, and from now on what charges return to it.
     pub fn settle(&self) {
         self.0.is_settled.store(true, Ordering::Relaxed);
@@ -79,6 +88,21 @@ impl Account {
 impl Charge {
     pub fn bytes(&self) -> usize {
         (self.prepaid.bytes() + self.rest.bytes()) as usize
+    }
+
+    /// Blocks while others hold the bytes. They may be waiting too, so only for so long.
+    pub fn resize_patiently(&mut self, bytes: usize) -> Result<(), Shortage> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.resize(bytes) {
+                Err(Shortage::InUse { .. })
+                    if Instant::now() < deadline && !self.account.is_abandoned() =>
+                {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Grows into the deposit and then into bytes that are free now, or shrinks.

@@ -9,7 +9,8 @@ use crate::mailbox::{Command, Mailbox};
 use crate::{Constraint, Event, Finish, Progress, RequestId};
 use kiln_program::TokenId;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// What the threads of one engine share.
@@ -17,7 +18,7 @@ use std::time::{Duration, Instant};
 pub(super) struct MaskThreads {
     mailbox: Arc<Mailbox>,
     wait: Duration,
-    /// Slow constraints take turns, so that together they use one core.
+    /// Slow constraints take turns, so that together they use about one core.
     slow_lane: Arc<Mutex<()>>,
 }
 
@@ -60,7 +61,7 @@ impl MaskThreads {
         let work = move || {
             let mut was_slow = false;
             for token in [None].into_iter().chain(accepted.iter().map(Some)) {
-                let _turn = was_slow.then(|| slow_lane.lock());
+                let _turn = was_slow.then(|| await_turn(&slow_lane));
                 let started = Instant::now();
                 let next = guarded(|| advance(&mut *constraint, token)).flatten();
                 was_slow = started.elapsed() > wait;
@@ -74,6 +75,12 @@ impl MaskThreads {
         thread.map_err(|cause| format!("cannot start a thread for the grammar: {cause}"))?;
         Ok(Masks { tokens, answers, is_pending: true, is_slow: false, parked: None })
     }
+}
+
+/// Gives up after a while, because the constraint that has the lane may be waiting for this one.
+fn await_turn(lane: &Mutex<()>) -> Option<MutexGuard<'_, ()>> {
+    const TRIES: usize = 100;
+    (0..TRIES).find_map(|_| lane.try_lock().inspect_err(|_| sleep(Duration::from_millis(2))).ok())
 }
 
 fn advance(
