@@ -134,7 +134,11 @@ def running(command: list[str], port: int | None = None) -> Iterator[Server]:
         port = free_port()
         command = [*command, "--port", str(port)]
     with tempfile.NamedTemporaryFile(prefix="kiln-", suffix=".log") as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        # Unless it is told otherwise, a server starts cold and leaves nothing behind.
+        environment = {"KILN_DISK_CACHE": "off", **os.environ}
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        )
         server = Server(process, port, Path(log.name))
         try:
             wait_until(server.is_healthy, "the server is healthy", PATIENCE_SECONDS)

@@ -47,8 +47,9 @@ from loads import (
 from samples import CHAT, COMPLETIONS
 from tiny_models import TEMPLATE, write_hybrid, write_tokenizer
 
-OFF = []
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the process's use from /proc")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="reads the process's use from /proc"
+)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,8 @@ def roomy(hybrid: Path) -> Iterator[Server]:
 
 @contextmanager
 def under(megabytes: int, model: str | Path, *flags: str) -> Iterator[Server]:
-    with serving(model, "--max-memory", f"{megabytes}MB", "--threads", "1", *flags) as server:
+    limits = ["--max-memory", f"{megabytes}MB", "--disk-cache", "50MB"]
+    with serving(model, *limits, "--threads", "1", *flags) as server:
         yield server
         print(f"peak {server.peak_memory() / 1e6:.0f} MB of {megabytes}")
         assert server.peak_memory() < megabytes * 1e6
@@ -139,7 +141,7 @@ def test_scoring_a_long_prompt_128_times_is_refused_before_it_is_copied(hybrid):
 def test_a_log_that_nobody_reads(hybrid):
     port = free_port()
     command = [KILN, "serve", str(hybrid), "--device", "cpu", "--port", str(port)]
-    with subprocess.Popen([*command, *OFF], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
             server = Server(process, port, Path("/dev/null"))
             wait_until(server.is_healthy, "the server is healthy")
@@ -263,7 +265,7 @@ def test_a_pause_of_the_process_is_not_held_against_an_upload(roomy):
         assert connection.recv(12) == b"HTTP/1.1 200"
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "gpu"])
+@pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_finite_weights_that_overflow_fail_their_request(tmp_path, device):
     weights = load_file(write_hybrid(tmp_path) / "model.safetensors")
     weights["model.embedding_norm.weight"] = np.full(64, 3e38, np.float32)

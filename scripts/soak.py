@@ -3,16 +3,19 @@
 
     KILN_BIN=target/release/kiln scripts/soak.py [--minutes 10] [--model MODEL] [-- SERVE FLAGS]
 
-It passes if no good request failed, every bad one got a 4xx, memory stayed flat, and every page
-ended free or cached. It needs checks/requirements.txt.
+A tiny hybrid with random weights is served beside the model, and the costly loads go to both. It
+passes if no good request failed, every bad one got a 4xx, memory stayed flat and under the ceiling,
+and every page ended free or cached. It needs checks/requirements.txt.
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -24,12 +27,14 @@ import httpx
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "checks"))
 
-from harness import SMOL, Server, serving
+import loads
+from harness import SMOL, Server, serving_several, user
 from samples import CHAT, CHAT_TOOL, COMPLETIONS, ROUTES, asking, text_of, tokens_of
+from tiny_models import write_hybrid
 
 WORDS = ["clay", "fire", "glaze", "wheel", "ash", "river", "stone", "naïve", "窯", "🔥", "42"]
 # Small enough that the cache fills, and requests wait and evict.
-DEFAULT_FLAGS = ["--max-memory", "500MB"]
+DEFAULT_FLAGS = ["--max-memory", "600MB", "--max-model-len", "2048", "--disk-cache", "1GB"]
 ALLOWED_GROWTH = 0.02
 BAD_BODIES = [b"{", b"[" * 100_000, b"\xff\xfe", b'{"messages": 1e999}']
 BAD_FIELDS: list[dict[str, Any]] = [
@@ -99,12 +104,39 @@ class Client:
         body = self.random.choice(BAD_BODIES + [json.dumps(it).encode() for it in requests])
         assert self.server.http.post(route, content=body).is_client_error, body[-100:]
 
+    def any_model(self) -> dict[str, str]:
+        models = self.server.http.get("/v1/models").json()["data"]
+        return {"model": self.random.choice(models)["id"]}
+
+    def costly(self, _: str) -> None:
+        """Its client leaves after a while, since a real model would take minutes over some."""
+        unbroken = {"messages": [user(loads.hexadecimal(self.random.choice([10**6, 4 * 10**6])))]}
+        choice = self.random.choice(["auto", "required"])
+        route, body = self.random.choice(
+            [
+                (self.random.choice([CHAT, loads.COUNT]), unbroken),
+                (CHAT, loads.long_string(1000)),
+                (CHAT, asking(CHAT, limit=20, tools=loads.tools(200), tool_choice=choice)),
+                (COMPLETIONS, {"prompt": [65] * 2000, "echo": True, "logprobs": 20, "n": 128}),
+                (COMPLETIONS, {"prompt": "1", "guided_grammar": loads.AMBIGUOUS, "min_tokens": 16}),
+            ]
+        )
+        with suppress(httpx.TimeoutException):
+            response = self.server.http.post(route, json=body | self.any_model(), timeout=5)
+            loads.assert_answered_or_told_why(response)
+
+    def stalled(self, _: str) -> None:
+        unread = loads.encoded(COMPLETIONS, loads.UNREAD | {"stream": True} | self.any_model())
+        upload = loads.head(CHAT, None) + b"%x\r\n" % 10**6 + b" " * 100_000
+        with loads.having_sent(self.server, self.random.choice([unread, upload, upload[:20]])):
+            time.sleep(self.random.uniform(0.5, 3))
+
     def run(self, deadline: float) -> Counter[str]:
         actions = [self.whole, self.streamed, self.constrained, self.tool_call, self.scored]
-        actions += [self.cancelled, self.bad]
+        actions += [self.cancelled, self.bad, self.costly, self.stalled]
         tally: Counter[str] = Counter()
         while time.monotonic() < deadline:
-            (action,) = self.random.choices(actions, weights=[3, 3, 2, 1, 1, 3, 3])
+            (action,) = self.random.choices(actions, weights=[3, 3, 2, 1, 1, 3, 3, 3, 0.5])
             try:
                 action(self.random.choice(ROUTES))
                 tally[action.__name__] += 1
@@ -136,10 +168,13 @@ def soak(server: Server, minutes: float, clients: int) -> list[str]:
     quarters = [statistics.median(memory[at * size : (at + 1) * size]) for at in range(4)]
     print("requests:", ", ".join(f"{count} {name}" for name, count in tally.most_common()))
     print("resident MB, by quarter:", ", ".join(f"{quarter:.1f}" for quarter in quarters))
+    peak = server.peak_memory() if sys.platform == "linux" else max(memory) * 1e6
+    print(f"peak MB: {peak / 1e6:.1f} of {metrics['kiln_memory_ceiling_bytes'] / 1e6:.0f}")
     for name in ["cache_pages", "cache_pages_cached", "cache_pages_used", "preemptions_total"]:
         print(f"{name}: {metrics[f'kiln_{name}']:.0f}")
     faults = {
         "requests failed": tally["failed"] > 0,
+        "it passed its ceiling": peak > metrics["kiln_memory_ceiling_bytes"],
         "memory grew": quarters[3] > quarters[1] * (1 + ALLOWED_GROWTH),
         "the cache leaked": metrics["kiln_cache_pages_used"] + metrics["kiln_cache_slots_used"] > 0,
         "the server is unhealthy": not server.is_healthy(),
@@ -159,8 +194,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.minutes < 0.1:
         parser.error("--minutes must be at least 0.1")
-    with serving(options.model, *options.flags, device=options.device) as server:
-        faults = soak(server, options.minutes, options.clients)
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["KILN_HOME"] = home
+        models = [options.model, write_hybrid(Path(home))]
+        with serving_several(models, *options.flags, device=options.device) as server:
+            faults = soak(server, options.minutes, options.clients)
     if faults:
         sys.exit(f"FAILED: {', '.join(faults)}")
     print("passed")

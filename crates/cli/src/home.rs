@@ -4,6 +4,14 @@ use std::path::PathBuf;
 
 /// The folder of `config.toml`.
 pub fn settings() -> Option<PathBuf> {
-    let chosen = std::env::var_os("KILN_HOME").filter(|home| !home.is_empty());
-    chosen.map(PathBuf::from).or_else(|| Some(dirs::config_dir()?.join("kiln")))
+    chosen().or_else(|| Some(dirs::config_dir()?.join("kiln")))
+}
+
+/// The folder of what can be made again.
+pub fn caches() -> Option<PathBuf> {
+    chosen().or_else(|| Some(dirs::cache_dir()?.join("kiln")))
+}
+
+fn chosen() -> Option<PathBuf> {
+    std::env::var_os("KILN_HOME").filter(|home| !home.is_empty()).map(PathBuf::from)
 }

@@ -15,7 +15,7 @@ mod values;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    bench, doctor, hub, launch, perplexity, quantize, remote, run, serve, show, transcribe,
+    bench, cache, doctor, hub, launch, perplexity, quantize, remote, run, serve, show, transcribe,
 };
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -67,6 +67,8 @@ enum Command {
     Ps(remote::PsArgs),
     /// Unload a model from a running server
     Stop(remote::StopArgs),
+    /// Show what the disk cache holds, or empty it
+    Cache(cache::Args),
     /// Write a quantized copy of a model, in MLX's format
     Quantize(quantize::Args),
     /// Measure how well a model predicts a text
@@ -100,6 +102,7 @@ fn main() -> ExitCode {
         Command::Rm(args) => hub::remove(args),
         Command::Ps(args) => remote::ps(args),
         Command::Stop(args) => remote::stop(args),
+        Command::Cache(args) => cache::main(args),
         Command::Quantize(args) => quantize::main(args),
         Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),

@@ -3,7 +3,7 @@
 use crate::config::Config;
 use crate::load::LoadArgs;
 use crate::names;
-use kiln::{Summary, Work};
+use kiln::{DiskCache, Summary, Work};
 use kiln_server::{Offer, Retention, Store};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ const SHARED_SPEECH_SEQUENCES: usize = 4;
 pub struct Offers {
     pub config: Config,
     pub load: LoadArgs,
+    pub disk_cache: Option<DiskCache>,
     pub max_num_seqs: Option<usize>,
     pub keep_alive: Option<Retention>,
     /// Each alias and its model's whole name.
@@ -31,6 +32,7 @@ impl Offers {
     pub fn for_model(&self, name: &str, is_only: bool) -> anyhow::Result<Offer> {
         let own = self.config.model(name);
         let mut options = self.load.options(Some(name), &self.config)?;
+        options.disk_cache.clone_from(&self.disk_cache);
         let chosen = self.max_num_seqs.or(own.and_then(|own| own.max_num_seqs));
         options.max_sequences = chosen.unwrap_or(SEQUENCES);
         if chosen.is_none()

@@ -123,6 +123,7 @@ impl Run {
     async fn whole(mut self) -> Result<Response> {
         while let Some(update) = self.next().await? {
             self.write(update, None);
+            self.kept.catch_up().await?;
         }
         let Self { reply, usage, kept, .. } = self;
         kept.until_sent(blocking(move || Ok(reply.whole(usage))).await?).await

@@ -63,7 +63,7 @@ impl Server {
         tracing::info!("serving {served} at http://{address}");
         models.load_pinned();
         let app = App::new(models, &options);
-        let router = routes::router(app, access);
+        let (models, router) = (app.models.clone(), routes::router(app, access));
 
         let places = Arc::new(Semaphore::new(limits::CONNECTIONS));
         let closing = watch::Sender::new(());
@@ -82,8 +82,15 @@ impl Server {
         closing.send_replace(());
         tokio::select! {
             () = closing.closed() => {}
-            () = signals.next() => {}
+            () = signals.next() => return Ok(()),
             () = tokio::time::sleep(limits::SHUTDOWN_TIME) => {}
+        }
+        // Each writes its latest conversations to the disk cache as it stops.
+        let loaded = models.entries().into_iter().filter_map(|entry| entry.history().loaded);
+        let stops = loaded.map(|model| tokio::task::spawn_blocking(move || model.shut_down()));
+        tokio::select! {
+            _ = futures_util::future::join_all(stops) => {}
+            () = signals.next() => {}
         }
         Ok(())
     }

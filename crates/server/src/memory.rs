@@ -4,6 +4,8 @@
 //! separate ledgers and always in that order, so requests cannot deadlock. Small requests have a
 //! ledger of their own, so that large ones cannot keep them out.
 
+use std::time::Duration;
+
 use axum::body::{Body, Bytes, to_bytes};
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -11,6 +13,7 @@ use kiln::{Event, ScoredToken};
 use kiln_runtime::{Account, Charge, Ledger, Shortage};
 
 use crate::error::{ApiError, Result};
+use crate::patience::within;
 use crate::{Options, limits};
 
 /// A parsed value or key, with the slack of the list or map that holds it.
@@ -19,6 +22,8 @@ pub const BYTES_PER_VALUE: usize = 96;
 const BYTES_PER_LOGPROB: usize = 96;
 /// A reply's text in a string that doubles, and then as JSON.
 const TEXT_COPIES: usize = 4;
+
+const SHORT_REPLY: usize = 16 << 10;
 
 pub struct RequestMemory {
     pub bodies: Ledger,
@@ -82,7 +87,7 @@ impl Kept {
     /// Starts with room for a short reply, and for a stream also with the connection's buffer.
     pub fn new(account: &Account, streams: bool) -> Result<Self> {
         let bytes = if streams { limits::HEAD_BYTES } else { 0 };
-        Ok(Self { charge: account.charge(bytes + 4096)?, bytes })
+        Ok(Self { charge: account.charge(bytes + SHORT_REPLY)?, bytes })
     }
 
     pub fn add(&mut self, event: &Event, streams: bool) -> Result<()> {
@@ -99,13 +104,26 @@ impl Kept {
             _ => return Ok(()),
         };
         self.bytes += bytes;
-        let resized = self.charge.resize(self.bytes.max(self.charge.bytes()));
-        if let Err(Shortage::OverCapacity { capacity: limit, .. }) = resized {
-            let reason =
-                format!("the reply would take over {limit} bytes; ask for less, or stream");
-            return Err(ApiError::invalid(field, reason));
+        match self.charge.resize(self.bytes.max(self.charge.bytes())) {
+            Err(Shortage::OverCapacity { capacity: limit, .. }) => {
+                let reason =
+                    format!("the reply would take over {limit} bytes; ask for less, or stream");
+                Err(ApiError::invalid(field, reason))
+            }
+            // A reply that is under way is not lost for a few bytes.
+            Err(_) if bytes < SHORT_REPLY => Ok(()),
+            outcome => Ok(outcome?),
         }
-        Ok(resized?)
+    }
+
+    /// Waits until all that was added is charged. Meanwhile the reply is not read, and so pauses.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        let charged = async {
+            while self.charge.resize(self.bytes.max(self.charge.bytes())).is_err() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        within(limits::UNREAD_TIME, charged).await.ok_or_else(|| kiln::Error::Busy.into())
     }
 
     /// Trades what was kept for the finished answer, which counts until its last byte is sent.
@@ -121,7 +139,11 @@ impl Kept {
             ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string())
         };
         let bytes = to_bytes(body, usize::MAX).await.map_err(failed)?;
-        self.charge.resize(bytes.len())?;
+        self.bytes = bytes.len();
+        if let Err(shortage @ Shortage::OverCapacity { .. }) = self.charge.resize(self.bytes) {
+            return Err(shortage.into());
+        }
+        self.catch_up().await?;
         Ok(Response::from_parts(head, Body::from(Bytes::from_owner(Unsent(bytes, self.charge)))))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use kiln::{MemoryPlan, Stats};
+use kiln::{DiskStats, MemoryPlan, Stats};
 use prometheus::core::Collector;
 use prometheus::{
     Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, IntCounterVec, Opts, Registry,
@@ -21,6 +21,7 @@ const BUCKETS: [f64; 15] =
 struct Sample {
     name: String,
     stats: Stats,
+    disk: DiskStats,
     plan: Option<MemoryPlan>,
     history: History,
     /// Requests that wait for it to be loaded.
@@ -50,6 +51,12 @@ const SUMMED: &[Series] = &[
     ("preemptions_total", "Sequences set aside for lack of cache.", |it| it.stats.preemptions),
     ("steps_total", "Steps of the decoder.", |it| it.stats.steps),
     ("encoder_steps_total", "Steps of the image or audio encoder.", |it| it.stats.encoder_steps),
+    ("disk_cache_hits_total", "Prompts of which a part was restored.", |it| it.disk.hits),
+    ("disk_cache_misses_total", "Prompts that the disk did nothing for.", |it| it.disk.misses),
+    ("disk_cache_restored_tokens_total", "Tokens of restored pages.", |it| it.disk.restored_tokens),
+    ("disk_cache_read_bytes_total", "Bytes that restores read.", |it| it.disk.read_bytes),
+    ("disk_cache_written_bytes_total", "Bytes that were written.", |it| it.disk.written_bytes),
+    ("disk_cache_written_snapshots_total", "Snapshots among them.", |it| it.disk.written_snapshots),
 ];
 
 const BY_MODEL: &[Series] = &[
@@ -112,14 +119,23 @@ impl Metrics {
                 let history = entry.history();
                 let plan = history.loaded.as_ref().map(|model| model.memory_plan().clone());
                 let (name, in_line) = (entry.offer().name.clone(), models.status(entry).waiting);
-                Sample { name, stats: history.stats(), plan, history, in_line }
+                Sample {
+                    name,
+                    stats: history.stats(),
+                    disk: history.disk_stats(),
+                    plan,
+                    history,
+                    in_line,
+                }
             })
             .collect();
         let sum = |part: fn(&Sample) -> u64| samples.iter().map(part).sum::<u64>() as f64;
         let usage =
             sum(|it| it.stats.pages.used as u64) / sum(|it| it.stats.pages.total as u64).max(1.0);
         let host = models.host();
+        let restoring = sum(|it| it.disk.restore_time.as_micros() as u64) / 1e6;
         let derived = [
+            ("disk_cache_restore_seconds_total", "The time that restores took.", restoring),
             ("cache_usage_ratio", "The share of the pages that running requests hold.", usage),
             ("memory_planned_bytes", "The whole memory plan.", host.planned_bytes() as f64),
             ("memory_ceiling_bytes", "The most that may be planned.", host.ceiling() as f64),

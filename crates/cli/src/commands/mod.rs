@@ -1,6 +1,7 @@
 //! One file for each command.
 
 pub mod bench;
+pub mod cache;
 pub mod doctor;
 pub mod hub;
 pub mod launch;

@@ -1,5 +1,6 @@
 //! `kiln serve`.
 
+use super::cache;
 use crate::config::Config;
 use crate::load::{self, LoadArgs, count};
 use crate::offers::Offers;
@@ -54,6 +55,9 @@ pub struct Args {
     /// The most sequences that run at once in each model; others wait [default: 32]
     #[arg(long, value_name = "N", value_parser = count::<1, 1024>)]
     max_num_seqs: Option<usize>,
+    /// The most that the prefix cache keeps on disk, such as 50GB, or off [default: 20GB]
+    #[arg(long, value_name = "SIZE|off", env = "KILN_DISK_CACHE", value_parser = cache::size)]
+    disk_cache: Option<cache::Size>,
     /// Let web pages of this origin call the server
     #[arg(long, value_name = "ORIGIN")]
     cors_origin: Vec<String>,
@@ -103,6 +107,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         allows_pull: args.allow_pull || config.allow_pull,
         max_num_seqs: args.max_num_seqs,
         keep_alive: args.keep_alive,
+        disk_cache: cache::for_server(args.disk_cache),
         load: args.load,
         config,
     };

@@ -41,6 +41,22 @@ pub struct DiskStats {
     pub written_snapshots: u64,
 }
 
+impl std::ops::Add for DiskStats {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            hits: self.hits + other.hits,
+            misses: self.misses + other.misses,
+            restored_tokens: self.restored_tokens + other.restored_tokens,
+            restore_time: self.restore_time + other.restore_time,
+            read_bytes: self.read_bytes + other.read_bytes,
+            written_bytes: self.written_bytes + other.written_bytes,
+            written_snapshots: self.written_snapshots + other.written_snapshots,
+        }
+    }
+}
+
 impl DiskModel {
     pub(super) fn new(cache: DiskCache, label: &str, weights: [u8; 32]) -> Self {
         Self { cache, label: label.into(), weights, stats: Arc::default() }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use kiln::{Host, LoadError, LoadPlan, Model, Stats};
+use kiln::{DiskStats, Host, LoadError, LoadPlan, Model, Stats};
 
 use super::Offer;
 use crate::error::{ApiError, Result};
@@ -23,6 +23,7 @@ pub struct History {
     pub loaded: Option<Model>,
     /// The totals of its earlier loads.
     pub earlier: Stats,
+    pub earlier_on_disk: DiskStats,
     pub loads: u64,
     pub failed_loads: u64,
 }
@@ -58,6 +59,10 @@ pub fn cannot_load(name: &str, cause: &LoadError) -> ApiError {
 }
 
 impl History {
+    pub fn disk_stats(&self) -> DiskStats {
+        self.earlier_on_disk + self.loaded.as_ref().map(Model::disk_stats).unwrap_or_default()
+    }
+
     /// The load now, and the totals of all its loads.
     pub fn stats(&self) -> Stats {
         add(self.loaded.as_ref().map(Model::stats).unwrap_or_default(), self.earlier)
@@ -107,6 +112,7 @@ impl Loader for HostLoader {
         model.shut_down();
         let mut history = source.history();
         history.earlier = add(Stats::default(), history.stats());
+        history.earlier_on_disk = history.disk_stats();
         history.loaded = None;
         tracing::info!("unloaded {}", source.offer.name);
     }
