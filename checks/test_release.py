@@ -1,4 +1,4 @@
-"""What a release showed to programs is still there. `crates/kiln/tests/release.rs` has the library."""
+"""What a release showed to programs is still there. The library has a test of its own."""
 
 from pathlib import Path
 

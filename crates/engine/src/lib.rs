@@ -33,6 +33,6 @@ pub use request::{
     Constraint, ContentHash, EncoderJob, LogitsProcessor, MediaSpan, Positions, Progress, Prompt,
     Request, RequestId, Source,
 };
-pub use sampling::{InvalidSampling, Race, Sampling};
+pub use sampling::{GumbelMax, InvalidSampling, Sampling};
 pub use speculation::{Draft, Drafter, ModelDrafter, NgramDrafter};
 pub use usage::{ScoredToken, Usage};

@@ -29,6 +29,8 @@ struct Line {
     holder: Option<Holder>,
     /// Each engine, and how long its last step took.
     waiting: VecDeque<(usize, Duration)>,
+    /// The engine that rested last, when it did, and how long its last step took.
+    rested: Option<(usize, Instant, Duration)>,
 }
 
 struct Holder {
@@ -71,7 +73,11 @@ impl Seat {
             line = self.line();
         }
         let due = line.waiting.iter().map(|&(_, last_step)| last_step).max();
-        let mut last_step = Duration::ZERO;
+        // One that is given its work a step at a time rests between them, and is no newcomer.
+        let rested = line
+            .rested
+            .take_if(|&mut (engine, at, _)| engine == self.engine && at.elapsed() < 5 * GRACE);
+        let mut last_step = rested.map_or(Duration::ZERO, |(_, _, step)| step);
         if let Some(holder) = self.own(&mut line) {
             let now = Instant::now();
             last_step = now - std::mem::replace(&mut holder.step_began, now);
@@ -104,7 +110,9 @@ impl Seat {
     }
 
     fn leave(&self) {
-        if self.line().holder.take_if(|holder| holder.engine == self.engine).is_some() {
+        let mut line = self.line();
+        if let Some(holder) = line.holder.take_if(|holder| holder.engine == self.engine) {
+            line.rested = Some((self.engine, Instant::now(), holder.step_began.elapsed()));
             self.turns.changed.notify_all();
         }
     }

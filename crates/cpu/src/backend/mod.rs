@@ -5,7 +5,7 @@ mod transfer;
 use crate::cache::PagedCache;
 use crate::kernels::Kernels;
 use crate::memory::Region;
-use crate::ops::attention::Attender;
+use crate::ops::attention::AttentionPlan;
 use crate::ops::heads::Angles;
 use crate::ops::projection::Projector;
 use crate::ops::rows::{self, Media};
@@ -36,7 +36,7 @@ pub struct CpuBackend {
     activations: Region<f32>,
     /// For each program.
     angles: Vec<Angles>,
-    workshop: Workshop,
+    scratch: Scratch,
     /// The program whose results are in `activations`.
     latest: Option<ProgramId>,
     /// The rows of each of its buffers.
@@ -46,10 +46,10 @@ pub struct CpuBackend {
 }
 
 /// What ops change, apart from their outputs.
-struct Workshop {
+struct Scratch {
     threads: Threads,
     projector: Projector,
-    attender: Attender,
+    attention: AttentionPlan,
     page_rows: Vec<PageRows>,
     caches: Vec<PagedCache>,
     states: Vec<Slots>,
@@ -66,10 +66,10 @@ impl CpuBackend {
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Self> {
         let plan = Plan::new(network, limits);
-        let mut workshop = Workshop::new(&plan, network, capacity, pool.count())?;
-        let weights = Weights::load(network, &mut workshop.threads, progress)?;
+        let mut scratch = Scratch::new(&plan, network, capacity, pool.count())?;
+        let weights = Weights::load(network, &mut scratch.threads, progress)?;
         // Reading had threads of its own, as it would hold up the networks that are running.
-        workshop.threads.move_to(pool);
+        scratch.threads.move_to(pool);
         let programs = network.programs.iter();
         let angles = programs.clone().map(|p| Angles::new(p, p.max_rows(Space::Step, limits)));
         Ok(Self {
@@ -81,7 +81,7 @@ impl CpuBackend {
             activations: Region::new(plan.activations)?,
             starts: plan.starts,
             angles: angles.collect::<Result<_>>()?,
-            workshop,
+            scratch,
             latest: None,
             latest_rows: Vec::with_capacity(programs.map(|p| p.buffers.len()).max().unwrap_or(0)),
             profile: None,
@@ -97,7 +97,7 @@ impl CpuBackend {
     }
 }
 
-impl Workshop {
+impl Scratch {
     fn new(plan: &Plan, network: &Network, capacity: &Capacity, threads: usize) -> Result<Self> {
         let mut caches = Vec::new();
         for &layout in &plan.caches {
@@ -121,7 +121,7 @@ impl Workshop {
         Ok(Self {
             threads: Threads::new(threads, plan.scratch)?,
             projector: Projector::new(&plan.projections)?,
-            attender: Attender::new(&plan.attention)?,
+            attention: AttentionPlan::new(&plan.attention)?,
             page_rows: Vec::with_capacity(plan.step_rows),
             caches,
             states,
@@ -144,7 +144,7 @@ impl Workshop {
             }
             Op::Attention(op) => {
                 let cache = &self.caches[op.cache.index()];
-                self.attender.attend(pass, op, (angles, cache), threads, out);
+                self.attention.attend(pass, op, (angles, cache), threads, out);
             }
             Op::HeadLinear(op) => self.projector.heads(pass, op, threads, out),
             Op::Route(op) => experts::route(pass, op, threads, out),
@@ -166,8 +166,8 @@ impl Workshop {
 
 impl Backend for CpuBackend {
     fn forward(&mut self, id: ProgramId, step: &Step) -> Result<()> {
-        let Self { network, workshop, weights, activations, .. } = self;
-        step.validate(network, id, &self.limits, &self.capacity, workshop.picks.latest().len())?;
+        let Self { network, scratch, weights, activations, .. } = self;
+        step.validate(network, id, &self.limits, &self.capacity, scratch.picks.latest().len())?;
         let (program, starts) = (network.program(id), &self.starts[id.index()][..]);
         self.latest = Some(id);
         self.latest_rows.clear();
@@ -176,8 +176,8 @@ impl Backend for CpuBackend {
             activations[starts[input.buffer.index()]..][..numbers.len()].copy_from_slice(numbers);
         }
         let angles = &mut self.angles[id.index()];
-        angles.update(&step.positions, &mut workshop.threads);
-        store::list_page_rows(step, &mut workshop.page_rows);
+        angles.update(&step.positions, &mut scratch.threads);
+        store::list_page_rows(step, &mut scratch.page_rows);
 
         for node in &program.nodes {
             let (start, length) = node.output.map_or((0, 0), |Value { buffer, width, .. }| {
@@ -191,9 +191,9 @@ impl Backend for CpuBackend {
             let (kernels, after) = (&*self.kernels, (start + length, &*after));
             let pass = Pass { kernels, weights, step, program, starts, before, after };
             let started = self.profile.is_some().then(Instant::now);
-            workshop.run(&pass, &node.op, network, angles, out);
+            scratch.run(&pass, &node.op, network, angles, out);
             if let Some((profile, started)) = self.profile.as_mut().zip(started) {
-                profile.record_op(&pass, node, (network, &workshop.caches), started);
+                profile.record_op(&pass, node, (network, &scratch.caches), started);
             }
         }
         Ok(())
@@ -209,8 +209,8 @@ impl Backend for CpuBackend {
             &self.activations[logits.map_or(0..0, |value| self.latest_buffer(decoder, value))];
         let vocabulary = self.network.vocabulary().max(1);
         pick::validate(picks, logits.len() / vocabulary, vocabulary)?;
-        let (started, outcome) = (Instant::now(), self.workshop.picks.start()?);
-        crate::picks::choose(&*self.kernels, picks, logits, &mut self.workshop.threads, outcome);
+        let (started, outcome) = (Instant::now(), self.scratch.picks.start()?);
+        crate::picks::choose(&*self.kernels, picks, logits, &mut self.scratch.threads, outcome);
         if let Some(profile) = &mut self.profile {
             profile.record_pick(logits, started);
         }
@@ -218,7 +218,7 @@ impl Backend for CpuBackend {
     }
 
     fn wait(&mut self) -> Result<Picked<'_>> {
-        self.workshop.picks.wait()
+        self.scratch.picks.wait()
     }
 
     fn read(&mut self, id: ProgramId, value: Value) -> Result<Vec<f32>> {
@@ -235,7 +235,7 @@ impl Backend for CpuBackend {
     }
 
     fn rest(&mut self) {
-        self.workshop.threads.rest();
+        self.scratch.threads.rest();
     }
 
     fn start_profile(&mut self) {

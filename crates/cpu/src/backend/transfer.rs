@@ -11,10 +11,10 @@ const LAYOUT_VERSION: u32 = 1;
 impl HostUnits for CpuBackend {
     fn unit_layout(&self) -> UnitLayout {
         let mut page_bytes = vec![0; self.network.pools.len()];
-        for PagedCache { layout, .. } in &self.workshop.caches {
+        for PagedCache { layout, .. } in &self.scratch.caches {
             page_bytes[layout.shape.pool.index()] += layout.page_bytes();
         }
-        let floats: usize = self.workshop.states.iter().map(|slots| slots.slot_floats).sum();
+        let floats: usize = self.scratch.states.iter().map(|slots| slots.slot_floats).sum();
         let name = format!("cpu {LAYOUT_VERSION} {}", std::env::consts::ARCH);
         UnitLayout { name, page_bytes, slot_bytes: floats * size_of::<f32>() }
     }
@@ -31,7 +31,7 @@ impl HostUnits for CpuBackend {
         let mut pieces = Vec::new();
         match extent.unit {
             Unit::Page(pool, page) => {
-                let caches = &mut self.workshop.caches;
+                let caches = &mut self.scratch.caches;
                 for (index, PagedCache { layout, pages, .. }) in caches.iter().enumerate() {
                     let sheets = [Some(layout.keys), layout.values].into_iter().flatten();
                     for sheet in sheets.filter(|_| layout.shape.pool == pool) {
@@ -45,7 +45,7 @@ impl HostUnits for CpuBackend {
                 }
             }
             Unit::Slot(slot) => {
-                let states = &mut self.workshop.states;
+                let states = &mut self.scratch.states;
                 for (index, slots) in states.iter().enumerate() {
                     let bytes = slots.slot_floats * size_of::<f32>();
                     pieces.push((index, slot.index() * bytes..(slot.index() + 1) * bytes));

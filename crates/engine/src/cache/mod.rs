@@ -4,25 +4,25 @@
 //! Within one step it may not: sequences give things up only in [`Cache::publish`] and
 //! [`Cache::release`], which never fall between a sequence's [`Cache::reserve`] and that step.
 
+mod block_table;
 mod content;
 mod encoded;
 mod layout;
-mod lease;
-mod ledger;
 mod prefix;
+mod ref_counts;
 mod snapshots;
 mod stored;
 mod trie;
 
+pub(crate) use block_table::BlockTable;
 pub(crate) use content::PrefixName;
 pub(crate) use encoded::{Encoded, EncodedStore};
 pub(crate) use layout::{Layout, PoolUse};
-pub(crate) use lease::Lease;
 pub(crate) use stored::{Landing, Restored, Stop, Stored};
 
 use crate::{Occupancy, Prompt};
 use kiln_program::{Capacity, PAGE_TOKENS, PageId, Recurrence, Sequence, SlotId};
-use ledger::{Holder, Ledger};
+use ref_counts::{Holder, RefCounts};
 use snapshots::{Resume, Snapshot, Snapshots};
 use trie::Trie;
 
@@ -30,8 +30,8 @@ use trie::Trie;
 pub(crate) struct Cache {
     layout: Layout,
     /// One for each pool; empty unless the decoder writes to it.
-    pools: Vec<Ledger>,
-    slots: Ledger,
+    pools: Vec<RefCounts>,
+    slots: RefCounts,
     shares_prefixes: bool,
     trie: Trie,
     snapshots: Snapshots,
@@ -43,12 +43,12 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub fn new(layout: Layout, capacity: &Capacity, shares_prefixes: bool) -> Self {
-        let ledger = |(usage, &pages): (&PoolUse, &usize)| {
-            Ledger::new(if usage.is_written() { pages } else { 0 })
+        let counts = |(usage, &pages): (&PoolUse, &usize)| {
+            RefCounts::new(if usage.is_written() { pages } else { 0 })
         };
         Self {
-            pools: layout.pools.iter().zip(&capacity.pages).map(ledger).collect(),
-            slots: Ledger::new(capacity.slots),
+            pools: layout.pools.iter().zip(&capacity.pages).map(counts).collect(),
+            slots: RefCounts::new(capacity.slots),
             shares_prefixes,
             trie: Trie::new(),
             snapshots: Snapshots::default(),
@@ -60,27 +60,27 @@ impl Cache {
         }
     }
 
-    /// Whether every lease can grow to its count of tokens, in steps of `rows` between them.
+    /// Whether every block table can grow to its count of tokens, in steps of `rows` between them.
     pub fn has_room<'a>(
         &self,
-        leases: impl Iterator<Item = (&'a Lease, usize)> + Clone,
+        block_tables: impl Iterator<Item = (&'a BlockTable, usize)> + Clone,
         rows: usize,
     ) -> bool {
         let pool_has_room = |(pool, usage): (usize, &PoolUse)| {
             let wanted = |rows| {
-                let missing = |(lease, tokens): (&Lease, usize)| {
-                    usage.peak_pages(tokens, rows).saturating_sub(lease.tables[pool].held().len())
+                let missing = |(blocks, tokens): (&BlockTable, usize)| {
+                    usage.peak_pages(tokens, rows).saturating_sub(blocks.tables[pool].held().len())
                 };
-                leases.clone().map(missing).sum::<usize>()
+                block_tables.clone().map(missing).sum::<usize>()
             };
             wanted(rows).min(wanted(1) + rows.div_ceil(PAGE_TOKENS)) <= self.pools[pool].available()
         };
-        let lacks_slot = |(lease, _): &(&Lease, usize)| {
-            let shared = |state: Resume| self.slots.count(state.slot.0, Holder::User) > 1;
-            self.layout.recurrent && lease.state.is_none_or(shared)
+        let lacks_slot = |(blocks, _): &(&BlockTable, usize)| {
+            let shared = |state: Resume| self.slots.count(state.slot.0, Holder::Sequence) > 1;
+            self.layout.recurrent && blocks.state.is_none_or(shared)
         };
         self.layout.pools.iter().enumerate().all(pool_has_room)
-            && leases.filter(lacks_slot).count() <= self.slots.available()
+            && block_tables.filter(lacks_slot).count() <= self.slots.available()
     }
 
     /// Finds pages and a slot for the next `rows`, of which the last are `tentative`, and counts
@@ -88,13 +88,13 @@ impl Cache {
     #[must_use]
     pub fn reserve(
         &mut self,
-        lease: &mut Lease,
+        blocks: &mut BlockTable,
         rows: usize,
         tentative: usize,
         span: &mut Sequence,
     ) -> bool {
-        let pages = (lease.computed + rows).div_ceil(PAGE_TOKENS);
-        for (pool, table) in lease.tables.iter_mut().enumerate() {
+        let pages = (blocks.computed + rows).div_ceil(PAGE_TOKENS);
+        for (pool, table) in blocks.tables.iter_mut().enumerate() {
             while self.layout.pools[pool].is_written() && table.pages.len() < pages {
                 let Some(page) = self.take_page(pool) else { return false };
                 table.pages.push(page);
@@ -102,18 +102,18 @@ impl Cache {
         }
         span.recurrence = None;
         if self.layout.recurrent {
-            let Some(destination) = self.destination(lease.state) else { return false };
-            let (source, replay) = lease.state.map_or((None, 0), |s| (Some(s.slot), s.replay));
+            let Some(destination) = self.destination(blocks.state) else { return false };
+            let (source, replay) = blocks.state.map_or((None, 0), |s| (Some(s.slot), s.replay));
             span.recurrence = Some(Recurrence { source, destination, replay, tentative });
-            lease.spent_slot = source.filter(|&source| source != destination);
-            lease.state = Some(Resume { slot: destination, replay: 0 });
+            blocks.spent_slot = source.filter(|&source| source != destination);
+            blocks.state = Some(Resume { slot: destination, replay: 0 });
         }
-        span.context = lease.computed;
-        span.pages.resize_with(lease.tables.len(), Vec::new);
-        for (pages, table) in span.pages.iter_mut().zip(&lease.tables) {
+        span.context = blocks.computed;
+        span.pages.resize_with(blocks.tables.len(), Vec::new);
+        for (pages, table) in span.pages.iter_mut().zip(&blocks.tables) {
             pages.clone_from(&table.pages);
         }
-        lease.computed += rows - tentative;
+        blocks.computed += rows - tentative;
         true
     }
 
@@ -129,43 +129,43 @@ impl Cache {
         }
     }
 
-    /// Offers what the lease has computed to later sequences, and gives up what it has left behind.
-    pub fn publish(&mut self, lease: &mut Lease, content: &Prompt) {
+    /// Offers what the block table has computed to later sequences, and gives up what it has left behind.
+    pub fn publish(&mut self, blocks: &mut BlockTable, content: &Prompt) {
         if self.shares_prefixes {
-            self.extend_trie(lease, content);
+            self.extend_trie(blocks, content);
         }
-        if let Some(slot) = lease.spent_slot.take() {
-            self.slots.release(slot.0, Holder::User);
+        if let Some(slot) = blocks.spent_slot.take() {
+            self.slots.release(slot.0, Holder::Sequence);
         }
-        for (pool, table) in lease.tables.iter_mut().enumerate() {
-            while table.released < self.layout.pools[pool].first_page(lease.computed) {
-                self.pools[pool].release(table.pages[table.released].0, Holder::User);
+        for (pool, table) in blocks.tables.iter_mut().enumerate() {
+            while table.released < self.layout.pools[pool].first_page(blocks.computed) {
+                self.pools[pool].release(table.pages[table.released].0, Holder::Sequence);
                 table.released += 1;
             }
         }
     }
 
-    pub fn release(&mut self, mut lease: Lease, content: &Prompt) {
-        self.publish(&mut lease, content);
-        for (ledger, table) in self.pools.iter_mut().zip(&lease.tables) {
-            table.held().iter().for_each(|page| ledger.release(page.0, Holder::User));
+    pub fn release(&mut self, mut blocks: BlockTable, content: &Prompt) {
+        self.publish(&mut blocks, content);
+        for (counts, table) in self.pools.iter_mut().zip(&blocks.tables) {
+            table.held().iter().for_each(|page| counts.release(page.0, Holder::Sequence));
         }
-        if let Some(state) = lease.state {
-            self.slots.release(state.slot.0, Holder::User);
+        if let Some(state) = blocks.state {
+            self.slots.release(state.slot.0, Holder::Sequence);
         }
-        self.trie.unpin(lease.tip);
+        self.trie.unpin(blocks.tip);
         while self.trie.len() > self.most_nodes && self.evict_leaf() {}
     }
 
     pub fn page_occupancy(&self) -> Occupancy {
         let (used, cached) = self.sources.held_and_cached();
-        let of_pool = |(usage, ledger): (&PoolUse, &Ledger)| match *usage {
+        let of_pool = |(usage, counts): (&PoolUse, &RefCounts)| match *usage {
             PoolUse::Source { pages } => Occupancy {
                 used: used * pages,
                 cached: cached * pages,
                 total: self.sources.total() * pages,
             },
-            _ => ledger.occupancy(),
+            _ => counts.occupancy(),
         };
         let pools = self.layout.pools.iter().zip(&self.pools).map(of_pool);
         pools.fold(Occupancy::default(), |sum, pool| Occupancy {
@@ -185,7 +185,7 @@ impl Cache {
                 return Some(PageId(page));
             }
             let evicted = if self.layout.pools[pool].is_window() {
-                let idle = |page: &PageId| self.pools[pool].count(page.0, Holder::User) == 0;
+                let idle = |page: &PageId| self.pools[pool].count(page.0, Holder::Sequence) == 0;
                 let oldest = self.snapshots.oldest(|s| s.windows[pool].iter().any(idle));
                 oldest.is_some_and(|node| self.drop_snapshot(node))
             } else {
@@ -198,16 +198,19 @@ impl Cache {
 
     /// The slot that a step leaves its state in: the same one, unless others have a claim on it.
     fn destination(&mut self, state: Option<Resume>) -> Option<SlotId> {
-        let own = state.map(|s| s.slot).filter(|slot| self.slots.count(slot.0, Holder::User) == 1);
+        let own =
+            state.map(|s| s.slot).filter(|slot| self.slots.count(slot.0, Holder::Sequence) == 1);
         loop {
-            if let Some(slot) = own.filter(|slot| self.slots.count(slot.0, Holder::Keeper) == 0) {
+            if let Some(slot) =
+                own.filter(|slot| self.slots.count(slot.0, Holder::PrefixCache) == 0)
+            {
                 return Some(slot);
             }
             if let Some(slot) = self.slots.take() {
                 return Some(SlotId(slot));
             }
             let gives_a_slot = |snapshot: &Snapshot| {
-                let idle = |slot: SlotId| self.slots.count(slot.0, Holder::User) == 0;
+                let idle = |slot: SlotId| self.slots.count(slot.0, Holder::Sequence) == 0;
                 snapshot.state.is_some_and(|s| idle(s.slot) || Some(s.slot) == own)
             };
             self.drop_snapshot(self.snapshots.oldest(gives_a_slot)?);

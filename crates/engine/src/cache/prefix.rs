@@ -1,10 +1,10 @@
 //! The prefix cache: resuming from what other sequences left, and leaving things for them.
 
-use super::lease::Table;
-use super::ledger::{Holder, Ledger};
+use super::block_table::Table;
+use super::ref_counts::{Holder, RefCounts};
 use super::snapshots::{Rank, Resume, Snapshot};
 use super::trie::NodeId;
-use super::{Cache, Lease, PoolUse};
+use super::{BlockTable, Cache, PoolUse};
 use crate::Prompt;
 use kiln_program::{PAGE_TOKENS, PageId};
 
@@ -17,46 +17,46 @@ impl Cache {
     }
 
     /// Resumes from the deepest node, within `most` tokens, at which every layer can.
-    pub fn attach(&mut self, content: &Prompt, most: usize) -> Lease {
+    pub fn attach(&mut self, content: &Prompt, most: usize) -> BlockTable {
         let path = self.path(content, most);
         let depth = self.deepest_resumable(content, &path);
-        let mut lease = self.lease_at(&path[..=depth]);
-        self.take_up_snapshot(&mut lease);
+        let mut blocks = self.lease_at(&path[..=depth]);
+        self.take_up_snapshot(&mut blocks);
 
         // Where prompts have parted once, they will again.
-        lease.mark(content, (path.len() - 1) * PAGE_TOKENS);
+        blocks.mark(content, (path.len() - 1) * PAGE_TOKENS);
         for &point in &content.snapshot_points {
-            lease.mark(content, point);
+            blocks.mark(content, point);
         }
         // A system prompt's snapshot stays fresh while its conversations resume further on.
-        let passed = lease.points.range(..lease.computed).map(|point| path[point / PAGE_TOKENS]);
-        passed.chain([lease.tip]).for_each(|node| self.snapshots.touch(node, Rank::Wanted));
-        lease
+        let passed = blocks.points.range(..blocks.computed).map(|point| path[point / PAGE_TOKENS]);
+        passed.chain([blocks.tip]).for_each(|node| self.snapshots.touch(node, Rank::Wanted));
+        blocks
     }
 
     /// Shortens a chunk that would end at `end`, short of `goal` or not, so that it leaves the
     /// recurrent state where a snapshot can be taken. Windows can be saved at any point of a chunk.
-    pub fn chunk_end(&self, lease: &Lease, end: usize, goal: usize) -> usize {
+    pub fn chunk_end(&self, blocks: &BlockTable, end: usize, goal: usize) -> usize {
         if !(self.shares_prefixes && self.layout.recurrent) {
             return end;
         }
         let aligned = end / PAGE_TOKENS * PAGE_TOKENS;
-        let end = if end < goal && aligned > lease.computed { aligned } else { end };
-        lease.points.range(lease.computed + 1..).next().map_or(end, |&point| point.min(end))
+        let end = if end < goal && aligned > blocks.computed { aligned } else { end };
+        blocks.points.range(blocks.computed + 1..).next().map_or(end, |&point| point.min(end))
     }
 
-    /// Adds the lease's new full pages to the trie, with snapshots where they are due.
-    pub(super) fn extend_trie(&mut self, lease: &mut Lease, content: &Prompt) {
-        let pages = lease.computed.min(content.tokens.len()) / PAGE_TOKENS;
+    /// Adds the block table's new full pages to the trie, with snapshots where they are due.
+    pub(super) fn extend_trie(&mut self, blocks: &mut BlockTable, content: &Prompt) {
+        let pages = blocks.computed.min(content.tokens.len()) / PAGE_TOKENS;
         let interval = |pages: usize| pages * PAGE_TOKENS / SNAPSHOT_INTERVAL;
-        let periodic = interval(pages) > interval(lease.published);
-        while lease.published < pages {
-            self.publish_page(lease, content);
-            let cut = lease.published * PAGE_TOKENS;
-            let latest = lease.published == pages;
-            let lasting = lease.points.contains(&cut) || (latest && periodic);
-            if (lasting || latest) && self.save_snapshot(lease) {
-                self.supersede_trailing(lease, (!lasting).then_some(lease.tip));
+        let periodic = interval(pages) > interval(blocks.published);
+        while blocks.published < pages {
+            self.publish_page(blocks, content);
+            let cut = blocks.published * PAGE_TOKENS;
+            let latest = blocks.published == pages;
+            let lasting = blocks.points.contains(&cut) || (latest && periodic);
+            if (lasting || latest) && self.save_snapshot(blocks) {
+                self.supersede_trailing(blocks, (!lasting).then_some(blocks.tip));
             }
         }
     }
@@ -64,7 +64,7 @@ impl Cache {
     pub(super) fn evict_leaf(&mut self) -> bool {
         let Some((node, pages)) = self.trie.evict() else { return false };
         for (pool, page) in whole_pools(&self.layout.pools).zip(pages) {
-            self.pools[pool].release(page.0, Holder::Keeper);
+            self.pools[pool].release(page.0, Holder::PrefixCache);
         }
         self.drop_snapshot(node);
         true
@@ -72,7 +72,7 @@ impl Cache {
 
     pub(super) fn drop_snapshot(&mut self, node: NodeId) -> bool {
         let Some(snapshot) = self.snapshots.remove(node) else { return false };
-        self.count_keeper(&snapshot, Ledger::release);
+        self.count_cached(&snapshot, RefCounts::release);
         true
     }
 
@@ -95,78 +95,87 @@ impl Cache {
         (1..path.len()).rev().find(resumable).unwrap_or(0)
     }
 
-    /// A lease on the path's pages, with no window or state yet.
-    pub(super) fn lease_at(&mut self, path: &[NodeId]) -> Lease {
+    /// A block table on the path's pages, with no window or state yet.
+    pub(super) fn lease_at(&mut self, path: &[NodeId]) -> BlockTable {
         let (published, tip) = (path.len() - 1, path[path.len() - 1]);
         let mut tables: Vec<Table> = self.pools.iter().map(|_| Table::default()).collect();
         for (index, pool) in whole_pools(&self.layout.pools).enumerate() {
             tables[pool].pages.extend(path[1..].iter().map(|&node| self.trie.pages(node)[index]));
-            tables[pool].pages.iter().for_each(|page| self.pools[pool].hold(page.0, Holder::User));
+            tables[pool]
+                .pages
+                .iter()
+                .for_each(|page| self.pools[pool].hold(page.0, Holder::Sequence));
         }
         self.trie.pin(tip);
-        Lease { computed: published * PAGE_TOKENS, tables, tip, published, ..Lease::default() }
+        BlockTable {
+            computed: published * PAGE_TOKENS,
+            tables,
+            tip,
+            published,
+            ..BlockTable::default()
+        }
     }
 
-    fn take_up_snapshot(&mut self, lease: &mut Lease) {
-        let Some(snapshot) = self.snapshots.get(lease.tip) else { return };
-        for (pool, (table, window)) in lease.tables.iter_mut().zip(&snapshot.windows).enumerate() {
+    fn take_up_snapshot(&mut self, blocks: &mut BlockTable) {
+        let Some(snapshot) = self.snapshots.get(blocks.tip) else { return };
+        for (pool, (table, window)) in blocks.tables.iter_mut().zip(&snapshot.windows).enumerate() {
             if self.layout.pools[pool].is_window() {
-                table.released = lease.published - window.len();
+                table.released = blocks.published - window.len();
                 table.pages.resize(table.released, PageId::default());
                 table.pages.extend(window);
-                window.iter().for_each(|page| self.pools[pool].hold(page.0, Holder::User));
+                window.iter().for_each(|page| self.pools[pool].hold(page.0, Holder::Sequence));
             }
         }
-        lease.state = snapshot.state;
-        if let Some(state) = lease.state {
-            self.slots.hold(state.slot.0, Holder::User);
+        blocks.state = snapshot.state;
+        if let Some(state) = blocks.state {
+            self.slots.hold(state.slot.0, Holder::Sequence);
         }
     }
 
-    /// If the trie has the page already, the lease takes that copy, so none is held twice.
-    pub(super) fn publish_page(&mut self, lease: &mut Lease, content: &Prompt) {
-        let (page, pools) = (lease.published, whole_pools(&self.layout.pools));
+    /// If the trie has the page already, the block table takes that copy, so none is held twice.
+    pub(super) fn publish_page(&mut self, blocks: &mut BlockTable, content: &Prompt) {
+        let (page, pools) = (blocks.published, whole_pools(&self.layout.pools));
         let key = content.page_key(page);
-        let node = self.trie.child(lease.tip, &key).unwrap_or_else(|| {
+        let node = self.trie.child(blocks.tip, &key).unwrap_or_else(|| {
             let keep = |pool: usize| {
-                let own = lease.tables[pool].pages[page];
-                self.pools[pool].hold(own.0, Holder::Keeper);
+                let own = blocks.tables[pool].pages[page];
+                self.pools[pool].hold(own.0, Holder::PrefixCache);
                 own
             };
-            self.trie.insert(lease.tip, key, pools.clone().map(keep).collect())
+            self.trie.insert(blocks.tip, key, pools.clone().map(keep).collect())
         });
         for (pool, &shared) in pools.zip(self.trie.pages(node)) {
-            let own = std::mem::replace(&mut lease.tables[pool].pages[page], shared);
-            self.pools[pool].hold(shared.0, Holder::User);
-            self.pools[pool].release(own.0, Holder::User);
+            let own = std::mem::replace(&mut blocks.tables[pool].pages[page], shared);
+            self.pools[pool].hold(shared.0, Holder::Sequence);
+            self.pools[pool].release(own.0, Holder::Sequence);
         }
         self.trie.pin(node);
-        self.trie.unpin(lease.tip);
-        (lease.tip, lease.published) = (node, page + 1);
+        self.trie.unpin(blocks.tip);
+        (blocks.tip, blocks.published) = (node, page + 1);
     }
 
-    /// Saves the lease's state at its tip, and says whether that made a new snapshot. Nothing is
+    /// Saves the block table's state at its tip, and says whether that made a new snapshot. Nothing is
     /// copied: the next step finds the slot claimed, and writes to another.
-    pub(super) fn save_snapshot(&mut self, lease: &Lease) -> bool {
-        let cut = lease.published * PAGE_TOKENS;
-        if !self.layout.needs_snapshots() || self.snapshots.get(lease.tip).is_some() {
-            self.snapshots.touch(lease.tip, Rank::Wanted);
+    pub(super) fn save_snapshot(&mut self, blocks: &BlockTable) -> bool {
+        let cut = blocks.published * PAGE_TOKENS;
+        if !self.layout.needs_snapshots() || self.snapshots.get(blocks.tip).is_some() {
+            self.snapshots.touch(blocks.tip, Rank::Wanted);
             return false;
         }
-        let mut state = lease.state;
+        let mut state = blocks.state;
         if let Some(Resume { replay, .. }) = &mut state {
             // A state cannot be rewound, but it can replay fewer of its tentative rows.
-            let Some(fewer) = replay.checked_sub(lease.computed - cut) else { return false };
+            let Some(fewer) = replay.checked_sub(blocks.computed - cut) else { return false };
             *replay = fewer;
         }
         let window = |(usage, table): (&PoolUse, &Table)| match usage {
-            PoolUse::Window(_) => table.pages[usage.first_page(cut)..lease.published].to_vec(),
+            PoolUse::Window(_) => table.pages[usage.first_page(cut)..blocks.published].to_vec(),
             _ => Vec::new(),
         };
-        let windows = self.layout.pools.iter().zip(&lease.tables).map(window).collect();
+        let windows = self.layout.pools.iter().zip(&blocks.tables).map(window).collect();
         let snapshot = Snapshot { state, windows, serial: self.snapshots.next_serial(), uses: 0 };
-        self.count_keeper(&snapshot, Ledger::hold);
-        self.snapshots.insert(lease.tip, snapshot, Rank::Wanted);
+        self.count_cached(&snapshot, RefCounts::hold);
+        self.snapshots.insert(blocks.tip, snapshot, Rank::Wanted);
         if self.snapshots.len() > self.most_snapshots
             && let Some(oldest) = self.snapshots.oldest(|_| true)
         {
@@ -175,23 +184,23 @@ impl Cache {
         true
     }
 
-    fn supersede_trailing(&mut self, lease: &mut Lease, newest: Option<NodeId>) {
-        let [previous, oldest] = lease.trailing;
+    fn supersede_trailing(&mut self, blocks: &mut BlockTable, newest: Option<NodeId>) {
+        let [previous, oldest] = blocks.trailing;
         if let Some(node) = oldest.filter(|&n| self.snapshots.rank(n) == Some(Rank::Superseded)) {
             self.drop_snapshot(node);
         }
         if let Some(node) = previous {
             self.snapshots.touch(node, Rank::Superseded);
         }
-        lease.trailing = [newest, previous];
+        blocks.trailing = [newest, previous];
     }
 
-    fn count_keeper(&mut self, snapshot: &Snapshot, count: fn(&mut Ledger, u32, Holder)) {
-        for (ledger, window) in self.pools.iter_mut().zip(&snapshot.windows) {
-            window.iter().for_each(|page| count(ledger, page.0, Holder::Keeper));
+    fn count_cached(&mut self, snapshot: &Snapshot, count: fn(&mut RefCounts, u32, Holder)) {
+        for (counts, window) in self.pools.iter_mut().zip(&snapshot.windows) {
+            window.iter().for_each(|page| count(counts, page.0, Holder::PrefixCache));
         }
         if let Some(state) = snapshot.state {
-            count(&mut self.slots, state.slot.0, Holder::Keeper);
+            count(&mut self.slots, state.slot.0, Holder::PrefixCache);
         }
     }
 }

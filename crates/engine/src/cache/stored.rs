@@ -4,7 +4,7 @@
 use super::prefix::whole_pools;
 use super::snapshots::Resume;
 use super::trie::NodeId;
-use super::{Cache, Layout, Lease, PrefixName};
+use super::{BlockTable, Cache, Layout, PrefixName};
 use crate::Prompt;
 use kiln_program::transfer::Unit;
 use kiln_program::{PAGE_TOKENS, PageId, PoolId};
@@ -85,41 +85,50 @@ impl Cache {
         })
     }
 
-    /// Counts a caller that resumes where the lease starts.
-    pub fn count_use(&mut self, lease: &Lease) {
-        self.snapshots.count_use(lease.tip);
+    /// Counts a caller that resumes where the block table starts.
+    pub fn count_use(&mut self, blocks: &BlockTable) {
+        self.snapshots.count_use(blocks.tip);
     }
 
     pub fn uses_of_snapshot(&self, stop: Stop) -> u32 {
         self.live(stop).and_then(|node| self.snapshots.get(node)).map_or(0, |it| it.uses)
     }
 
-    /// Finds units for all that the cache lacks of a stored prefix. The lease computes nothing; it
+    /// Finds units for all that the cache lacks of a stored prefix. The block table computes nothing; it
     /// goes to [`Cache::finish_restore`], or straight to [`Cache::release`].
-    pub fn begin_restore(&mut self, content: &Prompt, stored: Stored) -> Option<(Lease, Landing)> {
-        let mut lease = self.lease_at(&self.path(content, stored.0.len() * PAGE_TOKENS));
-        match self.land(&mut lease, stored) {
-            Some(landing) => Some((lease, landing)),
+    pub fn begin_restore(
+        &mut self,
+        content: &Prompt,
+        stored: Stored,
+    ) -> Option<(BlockTable, Landing)> {
+        let mut blocks = self.lease_at(&self.path(content, stored.0.len() * PAGE_TOKENS));
+        match self.land(&mut blocks, stored) {
+            Some(landing) => Some((blocks, landing)),
             None => {
-                self.release(lease, content);
+                self.release(blocks, content);
                 None
             }
         }
     }
 
     /// Offers what was restored to later sequences.
-    pub fn finish_restore(&mut self, lease: &mut Lease, content: &Prompt, restored: Restored) {
-        (0..restored.pages).for_each(|_| self.publish_page(lease, content));
+    pub fn finish_restore(
+        &mut self,
+        blocks: &mut BlockTable,
+        content: &Prompt,
+        restored: Restored,
+    ) {
+        (0..restored.pages).for_each(|_| self.publish_page(blocks, content));
         let Some(replay) = restored.replay else { return };
-        lease.computed = lease.published * PAGE_TOKENS;
-        lease.state = lease.state.map(|state| Resume { replay, ..state });
-        self.save_snapshot(lease);
+        blocks.computed = blocks.published * PAGE_TOKENS;
+        blocks.state = blocks.state.map(|state| Resume { replay, ..state });
+        self.save_snapshot(blocks);
     }
 
-    fn land(&mut self, lease: &mut Lease, stored: Stored) -> Option<Landing> {
+    fn land(&mut self, blocks: &mut BlockTable, stored: Stored) -> Option<Landing> {
         let depth = stored.0.len();
-        let (mut pages, mut snapshot) = (vec![Vec::new(); depth - lease.published], Vec::new());
-        for (pool, table) in lease.tables.iter_mut().enumerate() {
+        let (mut pages, mut snapshot) = (vec![Vec::new(); depth - blocks.published], Vec::new());
+        for (pool, table) in blocks.tables.iter_mut().enumerate() {
             let usage = self.layout.pools[pool];
             if usage.is_window() {
                 table.released = usage.first_page(depth * PAGE_TOKENS);
@@ -131,14 +140,14 @@ impl Cache {
                 let units = if usage.is_window() {
                     &mut snapshot
                 } else {
-                    &mut pages[index - lease.published]
+                    &mut pages[index - blocks.published]
                 };
                 units.push(unit(pool, page));
             }
         }
         if self.layout.recurrent {
             let slot = self.destination(None)?;
-            lease.state = Some(Resume { slot, replay: 0 });
+            blocks.state = Some(Resume { slot, replay: 0 });
             snapshot.push(Unit::Slot(slot));
         }
         Some(Landing { stored, pages, snapshot })

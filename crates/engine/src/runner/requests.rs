@@ -138,7 +138,8 @@ impl Requests {
 
     pub fn draft(&mut self, backend: &mut dyn Backend) -> Result<()> {
         let Some(speculation) = &mut self.speculation else { return Ok(()) };
-        speculation.propose(&mut self.scheduler, backend, |id| self.replies[&id].sampler.race())
+        speculation
+            .propose(&mut self.scheduler, backend, |id| self.replies[&id].sampler.gumbel_max())
     }
 
     /// Publishes the stats, then hands out the events.

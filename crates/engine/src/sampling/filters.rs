@@ -56,7 +56,7 @@ impl Candidates {
         if settings.smoothing_factor > 0.0 {
             this.smooth(settings.smoothing_factor, settings.smoothing_curve);
         }
-        // No token has this id, so the draw is independent of the race.
+        // No token has this id, so the draw is independent of the sample.
         if (-race_time(key, u32::MAX)).exp() < settings.xtc_probability {
             this.exclude_top_choices(settings.xtc_threshold.into());
         }
@@ -74,8 +74,8 @@ impl Candidates {
         self.keep_from(|_| f64::from(-limit).exp2());
     }
 
-    /// Runs the same race as a backend, and returns the winner with its probability.
-    pub fn race(&mut self, key: [u32; 2]) -> (TokenId, f64) {
+    /// Samples by Gumbel-max as a backend, and returns the winner with its probability.
+    pub fn gumbel_max(&mut self, key: [u32; 2]) -> (TokenId, f64) {
         let score = |(token, share): (TokenId, f64)| share / f64::from(race_time(key, token.0));
         let scored = self.distribution().map(|runner| (score(runner), runner));
         scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, runner)| runner).unwrap_or_default()

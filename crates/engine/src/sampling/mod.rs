@@ -1,6 +1,6 @@
 //! Chooses one request's tokens: on the device when a [`Pick`] can say how, else on the host.
 //!
-//! Both run the same race, keyed by the seed and the token's position, so neither the place nor
+//! Both add the same Gumbel noise, keyed by the seed and the token's position, so neither the place nor
 //! the batch changes the result.
 
 mod filters;
@@ -27,13 +27,13 @@ const COLDEST: f32 = 1e-5;
 
 /// The part of a request's sampling that needs only a position.
 #[derive(Clone, Copy, Debug)]
-pub struct Race {
+pub struct GumbelMax {
     seed: u64,
     /// `None` is greedy.
     filters: Option<pick::Sampling>,
 }
 
-impl Race {
+impl GumbelMax {
     fn new(settings: &Sampling, seed: u64) -> Self {
         let Sampling { temperature, top_p, min_p, .. } = *settings;
         let top_k = settings.top_k.try_into().unwrap_or(0);
@@ -54,7 +54,7 @@ impl Race {
 
 pub(crate) struct Sampler {
     settings: Sampling,
-    race: Race,
+    gumbel_max: GumbelMax,
     uses_filters: bool,
     vocabulary: usize,
     prompt_length: usize,
@@ -83,10 +83,10 @@ impl Sampler {
     pub fn new(request: &mut Request, vocabulary: usize) -> Self {
         let mut settings = std::mem::take(&mut request.sampling);
         settings.dry_sequence_breaker_ids.sort_unstable();
-        let race = Race::new(&settings, request.seed);
+        let gumbel_max = GumbelMax::new(&settings, request.seed);
         Self {
-            race,
-            uses_filters: race.filters.is_some() && filters::are_needed(&settings),
+            gumbel_max,
+            uses_filters: gumbel_max.filters.is_some() && filters::are_needed(&settings),
             vocabulary,
             prompt_length: request.prompt.tokens.len(),
             min_tokens: request.min_tokens,
@@ -101,8 +101,8 @@ impl Sampler {
         }
     }
 
-    pub fn race(&self) -> Race {
-        self.race
+    pub fn gumbel_max(&self) -> GumbelMax {
+        self.gumbel_max
     }
 
     pub fn is_end(&self, token: TokenId) -> bool {
@@ -124,21 +124,21 @@ impl Sampler {
             }
             return None;
         };
-        Some(Pick { edits, allowed: adjustments.allowed, ..self.race.pick(position) })
+        Some(Pick { edits, allowed: adjustments.allowed, ..self.gumbel_max.pick(position) })
     }
 
     /// Chooses the token after `history` on the host.
     pub fn choose(&mut self, history: &[TokenId], logits: &[f32]) -> Result<TokenId, String> {
         let (mut logits, position) = (self.adjusted(history, logits)?, history.len());
         if !self.uses_filters {
-            return Ok(self.race.pick(position).choose(&mut logits));
+            return Ok(self.gumbel_max.pick(position).choose(&mut logits));
         }
-        let (settings, key) = (&self.settings, self.race.key(position));
+        let (settings, key) = (&self.settings, self.gumbel_max.key(position));
         let mut candidates = Candidates::filtered(&logits, settings, key);
         if settings.mirostat_mode != 0 {
             candidates.limit_surprise(self.mirostat_limit);
         }
-        let (token, probability) = candidates.race(key);
+        let (token, probability) = candidates.gumbel_max(key);
         let surprise = -probability.log2() as f32;
         self.mirostat_limit -= settings.mirostat_eta * (surprise - settings.mirostat_tau);
         Ok(token)

@@ -212,7 +212,7 @@ fn mirostat_moves_its_limit_by_the_surprise() {
 }
 
 #[test]
-fn the_host_runs_the_same_race_as_a_device() {
+fn the_host_samples_as_a_device() {
     let common = settings(|s| (s.temperature, s.top_k, s.top_p, s.min_p) = (1.3, 40, 0.9, 0.02));
     let mut random = Random::new(1);
     for length in 1..200 {

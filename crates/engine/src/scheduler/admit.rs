@@ -1,7 +1,7 @@
 //! Before a step: which waiting tasks start, and what the encoders must supply.
 
 use super::{Running, Scheduler, Task};
-use crate::cache::{Encoded, Landing, Lease};
+use crate::cache::{BlockTable, Encoded, Landing};
 use crate::{EncoderJob, RequestId};
 use kiln_program::PAGE_TOKENS;
 use std::sync::Arc;
@@ -38,9 +38,9 @@ impl Scheduler {
         while let Some(index) = self.running.iter().position(|running| running.task.is_paused) {
             self.unseat(index);
         }
-        for Running { task, lease, media, .. } in &mut self.running {
-            self.cache.publish(lease, &task.content);
-            media.retain(|(index, _)| task.content.media[*index].tokens.end > lease.computed());
+        for Running { task, blocks, media, .. } in &mut self.running {
+            self.cache.publish(blocks, &task.content);
+            media.retain(|(index, _)| task.content.media[*index].tokens.end > blocks.computed());
         }
         let mut prepared = Prepared::default();
         self.admit(&mut prepared);
@@ -62,53 +62,54 @@ impl Scheduler {
             if !has_seat && rival.is_none() {
                 return;
             }
-            let lease = self.cache.attach(&task.content, task.most_cached());
-            let follows = self.cache.shares_prefixes() && follow(task, &lease, &mut self.running);
-            let fits = has_seat && !follows && self.has_room(task, &lease);
+            let blocks = self.cache.attach(&task.content, task.most_cached());
+            let follows = self.cache.shares_prefixes() && follow(task, &blocks, &mut self.running);
+            let fits = has_seat && !follows && self.has_room(task, &blocks);
             let source = task.content.source.as_ref().filter(|_| fits);
             let source = source.map(|source| self.cache.sources.acquire(source.hash, 1));
             if !fits || matches!(source, Some(None)) {
-                self.cache.release(lease, &task.content);
+                self.cache.release(blocks, &task.content);
                 match rival {
                     _ if follows => passed_over.push(task.id),
                     Some(rival) => passed_over.push(self.unseat(rival)),
                     None => return,
                 }
-            } else if task.stored_tokens() > lease.computed() {
-                self.cache.release(lease, &task.content);
+            } else if task.stored_tokens() > blocks.computed() {
+                self.cache.release(blocks, &task.content);
                 self.begin_restore(index, prepared);
             } else if let Some(task) = self.waiting.remove(index) {
-                self.start(Running::new(task, lease, source.flatten()), prepared);
+                self.start(Running::new(task, blocks, source.flatten()), prepared);
             }
         }
     }
 
-    fn has_room(&self, task: &Task, lease: &Lease) -> bool {
-        let others = self.running.iter().map(|running| (&running.lease, &running.task));
+    fn has_room(&self, task: &Task, blocks: &BlockTable) -> bool {
+        let others = self.running.iter().map(|running| (&running.blocks, &running.task));
         // A page to grow into keeps the newcomer from being preempted at once.
         let tokens = |task: &Task| task.tokens().len() + task.tokens_left().min(PAGE_TOKENS);
-        let leases = others.chain([(lease, task)]).map(|(lease, task)| (lease, tokens(task)));
+        let block_tables =
+            others.chain([(blocks, task)]).map(|(blocks, task)| (blocks, tokens(task)));
         let rows = self.options.prefill_rows.min(self.limits.step_rows);
-        self.running.is_empty() || self.cache.has_room(leases, rows)
+        self.running.is_empty() || self.cache.has_room(block_tables, rows)
     }
 
     fn start(&mut self, mut running: Running, prepared: &mut Prepared) {
-        let Running { task, lease, source, .. } = &mut running;
+        let Running { task, blocks, source, .. } = &mut running;
         let (request, content, end) = (task.id, &task.content, task.prompt_length());
         if let Some(point) = content.point_for_a_repeat(end) {
-            lease.mark(content, point);
+            blocks.mark(content, point);
         }
         if request == task.group && task.tokens().len() == end {
-            self.cache.count_use(lease);
+            self.cache.count_use(blocks);
         }
         for other in self.waiting.iter().take(LOOKAHEAD) {
-            lease.mark(content, shared_boundary(other, task));
+            blocks.mark(content, shared_boundary(other, task));
         }
         if let (Some(encoded), Some(source)) = (source.clone(), &content.source) {
             let (target, jobs) = (Target::Source { keep: source.keep }, vec![source.job.clone()]);
             prepared.encodings.push(Encoding { request, target, encoded, jobs });
         }
-        prepared.admitted.push((request, lease.computed()));
+        prepared.admitted.push((request, blocks.computed()));
         running.task.stored = None;
         self.seat(running);
     }
@@ -117,7 +118,7 @@ impl Scheduler {
     /// first that does not fit, so that small spans cannot starve a large one.
     fn hold_media(&mut self, encodings: &mut Vec<Encoding>) {
         for running in self.running.iter_mut().filter(|running| !running.is_restoring) {
-            let reach = running.lease.computed() + self.limits.step_rows;
+            let reach = running.blocks.computed() + self.limits.step_rows;
             let spans = running.task.content.media.iter().enumerate().skip(running.next_span());
             for (index, span) in spans.take_while(|(_, span)| span.tokens.start < reach) {
                 let Some(encoded) = self.cache.media.acquire(span.hash, span.tokens.len()) else {
@@ -133,17 +134,17 @@ impl Scheduler {
 
 /// Whether a running task is about to compute more of this one's prompt than the cache has. If
 /// so, that task is asked for a snapshot where they part.
-fn follow(task: &Task, lease: &Lease, running: &mut [Running]) -> bool {
+fn follow(task: &Task, blocks: &BlockTable, running: &mut [Running]) -> bool {
     let mut leaders = running.iter_mut().filter(|it| it.is_prefilling() || it.is_restoring);
     leaders.any(|leader| {
         let shared = shared_boundary(task, &leader.task);
         if leader.is_restoring {
             // Sharing only the start of a long restore is no reason to wait for all of it.
-            return shared > lease.computed() && 2 * shared >= leader.task.stored_tokens();
+            return shared > blocks.computed() && 2 * shared >= leader.task.stored_tokens();
         }
-        let ahead = shared > lease.computed().max(leader.lease.computed());
+        let ahead = shared > blocks.computed().max(leader.blocks.computed());
         if ahead {
-            leader.lease.mark(&leader.task.content, shared);
+            leader.blocks.mark(&leader.task.content, shared);
         }
         ahead
     })

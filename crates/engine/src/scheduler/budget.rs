@@ -57,15 +57,15 @@ impl Scheduler {
 
 /// Takes a prompt's next rows from `spare`: up to `most`, or when it is `alone` a two-way span.
 fn chunk(running: &Running, cache: &Cache, most: usize, alone: bool, spare: &mut Spare) -> usize {
-    let Running { task, lease, .. } = running;
-    let (start, goal) = (lease.computed(), task.goal());
+    let Running { task, blocks, .. } = running;
+    let (start, goal) = (blocks.computed(), task.goal());
     let unencoded = task.content.media.get(running.next_span());
     let mut end = goal.min(start + most).min(unencoded.map_or(goal, |s| s.tokens.start.max(start)));
     let unscored = task.unscored(&(start..end));
     if unscored.len() > spare.outputs {
         end = unscored.start + spare.outputs + 1;
     }
-    end = cache.chunk_end(lease, end, goal);
+    end = cache.chunk_end(blocks, end, goal);
     if let Some(span) = task.content.split_span(end) {
         end = if span.start == start && alone { span.end } else { span.start };
     }

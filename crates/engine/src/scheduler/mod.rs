@@ -95,7 +95,7 @@ impl Scheduler {
     pub fn accept_drafted(&mut self, id: RequestId) {
         if let Some(index) = self.running_index(id) {
             let running = &mut self.running[index];
-            running.lease.accept(1);
+            running.blocks.accept(1);
             running.task.awaited += 1;
         }
     }

@@ -62,8 +62,8 @@ impl Scheduler {
     /// yet part of the step. Fails if the task itself had to go.
     fn reserve(&mut self, index: usize, sequence: &mut Sequence) -> bool {
         loop {
-            let Running { lease, rows, draft, source, .. } = &mut self.running[index];
-            if self.cache.reserve(lease, *rows + draft.len(), draft.len(), sequence) {
+            let Running { blocks, rows, draft, source, .. } = &mut self.running[index];
+            if self.cache.reserve(blocks, *rows + draft.len(), draft.len(), sequence) {
                 if let Some(source) = source {
                     self.cache.point_at_source(source, sequence);
                 }
@@ -84,7 +84,7 @@ impl Scheduler {
 
 fn write_span(running: &mut Running, step: &mut Step, sequence: usize) -> Span {
     let (first_row, first_output) = (step.tokens.len(), step.outputs.len());
-    let tokens = running.lease.computed() - running.rows..running.lease.computed();
+    let tokens = running.blocks.computed() - running.rows..running.blocks.computed();
     let row_of = |token: usize| first_row + token - tokens.start;
     running.write_rows(tokens.clone(), step);
 

@@ -21,8 +21,8 @@ impl Scheduler {
     /// Returns the task to its place in the queue, from where it finds the prefix in the cache.
     pub fn finish_restore(&mut self, id: RequestId, restored: Restored) {
         let Some(index) = self.running_index(id).filter(|_| self.is_restoring(id)) else { return };
-        let Running { task, lease, .. } = &mut self.running[index];
-        self.cache.finish_restore(lease, &task.content, restored);
+        let Running { task, blocks, .. } = &mut self.running[index];
+        self.cache.finish_restore(blocks, &task.content, restored);
         task.stored = None;
         self.unseat(index);
     }
@@ -31,10 +31,10 @@ impl Scheduler {
     pub(super) fn begin_restore(&mut self, index: usize, prepared: &mut Prepared) {
         let task = &mut self.waiting[index];
         let begun = task.stored.clone().and_then(|it| self.cache.begin_restore(&task.content, it));
-        let Some((lease, landing)) = begun else { return task.stored = None };
+        let Some((blocks, landing)) = begun else { return task.stored = None };
         prepared.restores.push((task.id, landing));
         if let Some(task) = self.waiting.remove(index) {
-            self.seat(Running { is_restoring: true, ..Running::new(task, lease, None) });
+            self.seat(Running { is_restoring: true, ..Running::new(task, blocks, None) });
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One request, as the scheduler sees it.
 
-use crate::cache::{Cache, Encoded, Lease, Stored};
+use crate::cache::{BlockTable, Cache, Encoded, Stored};
 use crate::{Prompt, RequestId};
 use kiln_program::{NO_ROW, PAGE_TOKENS, Step, Token, TokenId};
 use std::collections::VecDeque;
@@ -126,7 +126,7 @@ impl Task {
 /// A task that has been admitted.
 pub(super) struct Running {
     pub task: Task,
-    pub lease: Lease,
+    pub blocks: BlockTable,
     pub source: Option<Arc<Encoded>>,
     /// The next media spans, by index, whose rows are in the media store.
     pub media: VecDeque<(usize, Arc<Encoded>)>,
@@ -134,15 +134,15 @@ pub(super) struct Running {
     pub draft: Vec<TokenId>,
     /// Its rows in the step being planned, beside the draft.
     pub rows: usize,
-    /// Its lease is being filled from a lower tier.
+    /// Its block table is being filled from a lower tier.
     pub is_restoring: bool,
 }
 
 impl Running {
-    pub fn new(task: Task, lease: Lease, source: Option<Arc<Encoded>>) -> Self {
+    pub fn new(task: Task, blocks: BlockTable, source: Option<Arc<Encoded>>) -> Self {
         Self {
             task,
-            lease,
+            blocks,
             source,
             media: VecDeque::new(),
             draft: Vec::new(),
@@ -156,12 +156,12 @@ impl Running {
         if self.task.is_held || self.is_restoring {
             0
         } else {
-            self.task.goal().saturating_sub(self.lease.computed())
+            self.task.goal().saturating_sub(self.blocks.computed())
         }
     }
 
     pub fn is_decoding(&self) -> bool {
-        self.gap() == 1 && self.lease.computed() >= self.task.prompt_length
+        self.gap() == 1 && self.blocks.computed() >= self.task.prompt_length
     }
 
     pub fn is_prefilling(&self) -> bool {
@@ -170,12 +170,12 @@ impl Running {
 
     /// The first media span that lies ahead and is not in the store.
     pub fn next_span(&self) -> usize {
-        let first = self.task.content.spans_in(self.lease.computed()..usize::MAX).start;
+        let first = self.task.content.spans_in(self.blocks.computed()..usize::MAX).start;
         self.media.back().map_or(first, |(index, _)| index + 1)
     }
 
     pub fn release(self, cache: &mut Cache) -> Task {
-        cache.release(self.lease, &self.task.content);
+        cache.release(self.blocks, &self.task.content);
         self.task
     }
 

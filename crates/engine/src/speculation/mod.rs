@@ -13,7 +13,7 @@ pub use model::ModelDrafter;
 pub use ngram::NgramDrafter;
 pub(crate) use policy::Speculation;
 
-use crate::{Prompt, Race, RequestId};
+use crate::{GumbelMax, Prompt, RequestId};
 use kiln_program::{Backend, Result, TokenId};
 use std::time::Instant;
 
@@ -63,8 +63,8 @@ pub struct Draft<'a> {
     /// The same with its salt and snapshot points, for a drafter that has a cache.
     pub content: &'a Prompt,
     pub prompt_length: usize,
-    /// A drafter that runs the same race on similar logits finds the same winner.
-    pub race: Race,
+    /// A drafter that adds the same Gumbel noise on similar logits finds the same winner.
+    pub gumbel_max: GumbelMax,
     /// The most tokens that are worth checking; at least 1.
     pub wanted: usize,
     pub tokens: Vec<TokenId>,

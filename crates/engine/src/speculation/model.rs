@@ -4,7 +4,7 @@
 //! draft needs no undoing, in pages or in recurrent state.
 
 use super::{Draft, Drafter};
-use crate::cache::{Cache, Layout, Lease, Restored, Stored};
+use crate::cache::{BlockTable, Cache, Layout, Restored, Stored};
 use crate::disk::{DiskTier, Outcome};
 use crate::{DiskModel, Prompt, RequestId, StartError};
 use kiln_program::pick::Pick;
@@ -36,7 +36,7 @@ pub struct ModelDrafter {
 struct Followed {
     content: Prompt,
     prompt_length: usize,
-    lease: Lease,
+    blocks: BlockTable,
     /// It drafts nothing until the disk has answered, and given what it has.
     awaits_disk: bool,
 }
@@ -104,16 +104,16 @@ impl ModelDrafter {
         let mut disk = self.disk.iter_mut();
         let awaits_disk =
             disk.any(|it| it.restorer.look_up(vec![request], &self.cache, &content, most));
-        let lease = self.cache.attach(&content, most);
-        self.followed.insert(request, Followed { content, prompt_length, lease, awaits_disk });
-        let leases =
-            self.followed.values().map(|f| (&f.lease, f.content.tokens.len() + PAGE_TOKENS));
-        if self.followed.len() > 1 && !self.cache.has_room(leases, self.limits.step_rows) {
+        let blocks = self.cache.attach(&content, most);
+        self.followed.insert(request, Followed { content, prompt_length, blocks, awaits_disk });
+        let block_tables =
+            self.followed.values().map(|f| (&f.blocks, f.content.tokens.len() + PAGE_TOKENS));
+        if self.followed.len() > 1 && !self.cache.has_room(block_tables, self.limits.step_rows) {
             self.forget(draft.request);
         }
     }
 
-    /// Trades the request's lease for one that the stored prefix can land in.
+    /// Trades the request's block table for one that the stored prefix can land in.
     fn begin_restore(&mut self, request: RequestId, stored: Option<Stored>) {
         let (Some(disk), Some(followed)) = (&mut self.disk, self.followed.get_mut(&request)) else {
             return;
@@ -123,17 +123,17 @@ impl ModelDrafter {
             return;
         }
         let begun = stored.and_then(|stored| self.cache.begin_restore(&followed.content, stored));
-        let Some((lease, landing)) = begun else { return followed.awaits_disk = false };
-        self.cache.release(std::mem::replace(&mut followed.lease, lease), &followed.content);
+        let Some((blocks, landing)) = begun else { return followed.awaits_disk = false };
+        self.cache.release(std::mem::replace(&mut followed.blocks, blocks), &followed.content);
         disk.restorer.restore(request, landing);
     }
 
     fn finish_restore(&mut self, request: RequestId, restored: Restored) {
-        if let Some(Followed { content, lease, awaits_disk, .. }) = self.followed.get_mut(&request)
+        if let Some(Followed { content, blocks, awaits_disk, .. }) = self.followed.get_mut(&request)
         {
-            self.cache.finish_restore(lease, content, restored);
+            self.cache.finish_restore(blocks, content, restored);
             let resumed = self.cache.attach(content, content.tokens.len() - 1);
-            self.cache.release(std::mem::replace(lease, resumed), content);
+            self.cache.release(std::mem::replace(blocks, resumed), content);
             *awaits_disk = false;
         }
     }
@@ -142,19 +142,19 @@ impl ModelDrafter {
     /// has none, the request gives up its share.
     fn add_rows(&mut self, round: &mut Round, index: usize, draft: &Draft) {
         let followed = self.followed.get_mut(&draft.request);
-        let Some(Followed { content, lease, awaits_disk: false, .. }) = followed else { return };
-        let (step, start, drafted) = (&mut round.step, lease.computed(), draft.tokens.len());
+        let Some(Followed { content, blocks, awaits_disk: false, .. }) = followed else { return };
+        let (step, start, drafted) = (&mut round.step, blocks.computed(), draft.tokens.len());
         let room = self.limits.step_rows - step.tokens.len();
         let goal = content.tokens.len();
         let known =
-            &content.tokens[start..self.cache.chunk_end(lease, goal.min(start + room), goal)];
+            &content.tokens[start..self.cache.chunk_end(blocks, goal.min(start + room), goal)];
         let rows = known.len() + drafted;
         let seats = self.limits.sequences.min(self.limits.output_rows);
         if !(1..=room).contains(&rows) || step.sequences.len() == seats {
             return;
         }
         let mut sequence = Sequence::default();
-        if !self.cache.reserve(lease, rows, drafted, &mut sequence) {
+        if !self.cache.reserve(blocks, rows, drafted, &mut sequence) {
             return self.forget(draft.request);
         }
         // Pages still hold the earlier drafted rows, but a state has to run through them again.
@@ -164,9 +164,9 @@ impl ModelDrafter {
         step.positions.extend((start + skipped..start + rows).map(|token| [token as u32; 3]));
         let rows = first_row..step.tokens.len();
         step.sequences.push(Sequence { rows, context: start + skipped, ..sequence });
-        if lease.computed() == content.tokens.len() {
+        if blocks.computed() == content.tokens.len() {
             step.outputs.push(step.tokens.len() as u32 - 1);
-            round.picks.push(draft.race.pick(content.tokens.len() + drafted));
+            round.picks.push(draft.gumbel_max.pick(content.tokens.len() + drafted));
             round.drafts.push(index);
         }
     }
@@ -199,8 +199,8 @@ impl Drafter for ModelDrafter {
             for (&index, &token) in round.drafts.iter().zip(self.backend.wait()?.tokens) {
                 drafts[index].tokens.push(token);
             }
-            for Followed { content, lease, .. } in self.followed.values_mut() {
-                self.cache.publish(lease, content);
+            for Followed { content, blocks, .. } in self.followed.values_mut() {
+                self.cache.publish(blocks, content);
             }
         }
         // Its threads must not spin while the model's run.
@@ -209,11 +209,11 @@ impl Drafter for ModelDrafter {
     }
 
     fn forget(&mut self, request: RequestId) {
-        let Some(Followed { content, prompt_length, lease, .. }) = self.followed.remove(&request)
+        let Some(Followed { content, prompt_length, blocks, .. }) = self.followed.remove(&request)
         else {
             return;
         };
-        self.cache.release(lease, &content);
+        self.cache.release(blocks, &content);
         if let Some(disk) = &mut self.disk {
             disk.restorer.retain(|other| other != request);
             disk.saver.note(&self.cache, &content, prompt_length);

@@ -3,7 +3,7 @@
 use super::prices::Prices;
 use super::{Draft, Drafter};
 use crate::scheduler::{Scheduler, Task};
-use crate::{Race, RequestId};
+use crate::{GumbelMax, RequestId};
 use kiln_program::{Backend, MAX_TENTATIVE, Network, Result};
 use std::collections::BTreeMap;
 
@@ -57,19 +57,19 @@ impl Speculation {
         &mut self,
         scheduler: &mut Scheduler,
         target: &mut dyn Backend,
-        race_of: impl Fn(RequestId) -> Race,
+        gumbel_max_of: impl Fn(RequestId) -> GumbelMax,
     ) -> Result<()> {
         let mut drafts = Vec::new();
         for task in scheduler.decoding() {
             let (request, wanted) = (task.id, self.length(task, scheduler.running()));
             if wanted > 0 {
-                let (history, race) = (task.tokens(), race_of(request));
+                let (history, gumbel_max) = (task.tokens(), gumbel_max_of(request));
                 drafts.push(Draft {
                     request,
                     history,
                     content: task.content(),
                     prompt_length: task.prompt_length(),
-                    race,
+                    gumbel_max,
                     wanted,
                     tokens: Vec::new(),
                 });

@@ -85,7 +85,7 @@ impl Team {
 }
 
 /// The lists that an attention is planned in.
-pub struct Attender {
+pub struct AttentionPlan {
     teams: Vec<Team>,
     partials: Region<f32>,
 }
@@ -100,7 +100,7 @@ struct Task<'a> {
     group: usize,
 }
 
-impl Attender {
+impl AttentionPlan {
     pub fn new(room: &Room) -> Result<Self> {
         Ok(Self { teams: Vec::with_capacity(room.teams), partials: Region::new(room.partials)? })
     }

@@ -5,13 +5,13 @@ use crate::Occupancy;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Holder {
     /// A running sequence.
-    User,
+    Sequence,
     /// The prefix cache, which lets go on demand.
-    Keeper,
+    PrefixCache,
 }
 
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct RefCounts {
     /// For each id, its count of each kind of holder.
     holders: Vec<[u32; 2]>,
     /// A stack, so that memory which is already resident is used again first.
@@ -19,7 +19,7 @@ pub(super) struct Ledger {
     used: usize,
 }
 
-impl Ledger {
+impl RefCounts {
     pub fn new(total: usize) -> Self {
         Self { holders: vec![[0; 2]; total], free: (0..total as u32).rev().collect(), used: 0 }
     }
@@ -27,13 +27,13 @@ impl Ledger {
     /// A free id, for one user.
     pub fn take(&mut self) -> Option<u32> {
         let id = self.free.pop()?;
-        self.hold(id, Holder::User);
+        self.hold(id, Holder::Sequence);
         Some(id)
     }
 
     pub fn hold(&mut self, id: u32, holder: Holder) {
         let count = &mut self.holders[id as usize][holder as usize];
-        self.used += usize::from(holder == Holder::User && *count == 0);
+        self.used += usize::from(holder == Holder::Sequence && *count == 0);
         *count += 1;
     }
 
@@ -42,7 +42,7 @@ impl Ledger {
         let counts = &mut self.holders[id as usize];
         let count = &mut counts[holder as usize];
         *count = count.checked_sub(1).expect("only a holder releases");
-        self.used -= usize::from(holder == Holder::User && *count == 0);
+        self.used -= usize::from(holder == Holder::Sequence && *count == 0);
         if *counts == [0; 2] {
             self.free.push(id);
         }

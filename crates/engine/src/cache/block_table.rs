@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 /// Comes from [`super::Cache::attach`], and must go back to [`super::Cache::release`].
 #[derive(Debug, Default)]
-pub(crate) struct Lease {
+pub(crate) struct BlockTable {
     pub(super) computed: usize,
     /// One for each pool.
     pub(super) tables: Vec<Table>,
@@ -40,7 +40,7 @@ impl Table {
     }
 }
 
-impl Lease {
+impl BlockTable {
     /// The tokens that the submitted steps cover. Drafted ones count once they are accepted.
     pub fn computed(&self) -> usize {
         self.computed
