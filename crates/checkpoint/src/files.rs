@@ -14,7 +14,7 @@ const NUMPY_FILE: &str = "weights.npz";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// What a model may need beside its config and its weights.
-pub(crate) const COMPANIONS: [&str; 10] = [
+pub(crate) const COMPANIONS: [&str; 13] = [
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -25,6 +25,9 @@ pub(crate) const COMPANIONS: [&str; 10] = [
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
 ];
 
 /// What stands for [`TOKENIZER`] in a model that lacks it, as Qwen3-ASR does.

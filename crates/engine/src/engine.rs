@@ -5,7 +5,8 @@ use crate::needs::covers;
 use crate::rules::Rules;
 use crate::runner::Runner;
 use crate::{
-    Backlog, DiskModel, Drafter, Needs, Options, Refusal, Request, RequestId, Sink, Stats, Stopped,
+    Backlog, DiskModel, Drafter, Encoded, EncoderJob, Needs, Options, Refusal, Request, RequestId,
+    Sink, Stats, Stopped,
 };
 use kiln_program::{Backend, Capacity, Limits, Network, OpProfile};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -110,6 +111,11 @@ impl Engine {
         requests.iter().try_for_each(|(request, _)| rules.check(request))?;
         let ids = mailbox.submit(requests)?;
         Ok(ids.into_iter().map(|id| Ticket { id, mailbox: mailbox.clone() }).collect())
+    }
+
+    /// Runs one step of an encoder that needs no cache but scratch pages, in the order of the calls.
+    pub fn encode(&self, job: EncoderJob, encoded: Encoded) {
+        self.0.mailbox.send(Command::Control(Control::Encode(job, encoded)));
     }
 
     /// Includes the effect of every event that has been delivered.

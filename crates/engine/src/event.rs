@@ -7,6 +7,10 @@ use std::sync::Arc;
 /// after the last event, or without one when the request is cancelled.
 pub type Sink = Box<dyn FnMut(Event) + Send>;
 
+/// Receives the rows of each kept value of one encoder step, on the engine's thread. It is dropped
+/// uncalled if the engine stops.
+pub type Encoded = Box<dyn FnOnce(Result<Vec<Vec<f32>>, Failure>) + Send>;
+
 /// `Started` comes first, and `Finished` or `Failed` last. `Failed` may be the only one.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {

@@ -25,7 +25,7 @@ pub use backlog::Backlog;
 pub use disk::{DiskCache, DiskLimits, DiskModel, DiskStats, DiskUsage};
 pub use engine::{Engine, StartError, Ticket};
 pub use event::{
-    Event, Failure, Finish, Generated, Logprobs, Occupancy, Refusal, Sink, Stats, Stopped,
+    Encoded, Event, Failure, Finish, Generated, Logprobs, Occupancy, Refusal, Sink, Stats, Stopped,
 };
 pub use needs::Needs;
 pub use options::Options;

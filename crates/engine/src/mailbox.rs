@@ -1,7 +1,7 @@
 //! All that the engine's thread shares with others, behind one briefly held lock.
 
 use crate::options::QUEUE_TOKENS;
-use crate::{Refusal, Request, RequestId, Sink, Stats, Stopped};
+use crate::{Encoded, EncoderJob, Refusal, Request, RequestId, Sink, Stats, Stopped};
 use kiln_program::OpProfile;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
@@ -17,6 +17,8 @@ pub(crate) enum Command {
 
 /// Takes effect between steps.
 pub(crate) enum Control {
+    /// One step of an encoder, outside any request.
+    Encode(EncoderJob, Encoded),
     StartProfile,
     FinishProfile(mpsc::Sender<Vec<OpProfile>>),
     Shutdown,

@@ -1,20 +1,10 @@
 //! What a model is, known without reading its weights.
 
 use crate::load::{self, Blueprint, Workload};
-use crate::{Host, LoadError, LoadOptions, MemoryPlan, Sampling};
+use crate::{Host, LoadError, LoadOptions, MemoryPlan, Sampling, Work};
 use kiln_checkpoint::Package;
 use kiln_models::Model as Built;
 use kiln_runtime::Footprint;
-
-/// What a model is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Work {
-    /// It chats and completes text.
-    Text,
-    /// It turns speech into text.
-    Speech,
-}
 
 /// What a model is, on any device.
 #[derive(Clone, Debug)]
@@ -76,7 +66,7 @@ impl Summary {
         };
         Ok(Self {
             family: built.family.into(),
-            work: if built.speech.is_some() { Work::Speech } else { Work::Text },
+            work: Work::of(built),
             takes_images: built.vision.is_ok(),
             format: format.into(),
             bits: commonest.map_or(0, |(&bits, _)| bits),

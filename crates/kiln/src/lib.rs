@@ -29,6 +29,7 @@ mod accounting;
 mod completion;
 mod description;
 mod disk_cache;
+mod embedding;
 mod error;
 mod event;
 mod generation;
@@ -43,11 +44,13 @@ mod options;
 mod requests;
 mod speech;
 mod vision;
+mod work;
 
 pub use accounting::request_bytes;
 pub use completion::{CompletedCall, Completion};
-pub use description::{Description, Summary, Work};
+pub use description::{Description, Summary};
 pub use disk_cache::DiskCache;
+pub use embedding::{Batch, EmbedOptions};
 pub use error::{Error, Result};
 pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;
@@ -71,6 +74,7 @@ pub use options::{
     Speculation,
 };
 pub use speech::Transcription;
+pub use work::Work;
 
 /// The steps of a load, for the tools that take only some of them. No part of the public API.
 #[doc(hidden)]

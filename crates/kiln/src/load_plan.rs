@@ -4,7 +4,7 @@ use crate::disk_cache::Keyed;
 use crate::load::{self, Blueprint, Workload};
 use crate::model::Loaded;
 use crate::vision::{self, Vision};
-use crate::{LoadError, LoadOptions, MemoryPlan, Model, ModelInfo, Progress, Speculation};
+use crate::{LoadError, LoadOptions, MemoryPlan, Model, ModelInfo, Progress, Speculation, Work};
 use kiln_chat::{ChatTemplate, Guides};
 use kiln_checkpoint::Package;
 use kiln_models::Model as Built;
@@ -41,7 +41,7 @@ impl LoadPlan {
     ) -> Result<Self, LoadError> {
         let package = load::open(name, options, progress)?;
         let built = load::build(&package, options)?;
-        let cache = options.disk_cache.as_ref().filter(|_| built.speech.is_none());
+        let cache = options.disk_cache.as_ref().filter(|_| built.chats());
         let own = Keyed::new(cache, name, &package);
         let (drafting, draft) =
             load::drafting(&built, options, &|name| load::open(name, options, progress))?;
@@ -79,7 +79,7 @@ impl LoadPlan {
         disk.iter().flatten().try_for_each(|keyed| keyed.check_unchanged())?;
 
         let (built, plan) = (&blueprint.built, MemoryPlan::from(&started));
-        let vocabulary = built.network.vocabulary();
+        let vocabulary = built.vocabulary();
         let mut end_tokens: Vec<_> = package.generation().end_tokens.iter().map(|t| t.0).collect();
         end_tokens.extend(tokenizer.end_token());
         end_tokens.extend(template.iter().flat_map(ChatTemplate::end_tokens));
@@ -93,7 +93,8 @@ impl LoadPlan {
             fallbacks: started.processor.fallbacks(),
             context_length: plan.context_length,
             vocabulary,
-            chats: built.speech.is_none(),
+            chats: built.chats(),
+            work: Work::of(built),
             takes_images: built.vision.is_ok(),
             transcribes: built.speech.is_some(),
         };
@@ -115,6 +116,7 @@ impl LoadPlan {
             guides,
             end_tokens,
             transcriber,
+            embedder: built.embedder.clone(),
             vision,
         };
         Ok(Model(Arc::new(loaded), Account::default()))

@@ -1,7 +1,7 @@
 //! A loaded model: its engine and its text side.
 
 use crate::vision::Vision;
-use crate::{GenerateOptions, MemoryPlan, Result, Sampling, Stats};
+use crate::{GenerateOptions, MemoryPlan, Result, Sampling, Stats, Work};
 use kiln_chat::{ChatTemplate, Guides, Tokenizer};
 use kiln_engine::{DiskModel, DiskStats, Engine};
 use kiln_models::vision::NoTower;
@@ -33,6 +33,7 @@ pub(crate) struct Loaded {
     pub guides: Guides,
     pub end_tokens: Vec<u32>,
     pub transcriber: Option<Transcriber>,
+    pub embedder: Option<Arc<kiln_models::embedding::Embedder>>,
     pub vision: Result<Vision, NoTower>,
 }
 
@@ -58,6 +59,8 @@ pub struct ModelInfo {
     pub takes_images: bool,
     /// Whether it turns speech into text.
     pub transcribes: bool,
+    /// What it is for.
+    pub work: Work,
 }
 
 impl Model {

@@ -4,7 +4,7 @@ use crate::accounting::{choice_bytes, conversation_bytes, kept_tool_bytes};
 use crate::guided::Guided;
 use crate::{
     ChatOptions, Error, GenerateOptions, Generation, Message, Model, OutputFormat, Part, Prompt,
-    Result, vision,
+    Result, Work, vision,
 };
 use kiln_chat::{ReplyParser, ReplyPlan};
 use kiln_engine::{self as engine, ContentHash, Request};
@@ -23,7 +23,7 @@ impl Model {
         chat: &ChatOptions,
         options: &GenerateOptions,
     ) -> Result<Generation> {
-        self.refuse_speech_model()?;
+        self.refuse_other_work()?;
         let parts = messages.iter().flat_map(|message| &message.parts);
         let texts =
             parts.filter_map(|part| if let Part::Text(text) = part { Some(&**text) } else { None });
@@ -52,7 +52,7 @@ impl Model {
         format: Option<OutputFormat>,
         options: &GenerateOptions,
     ) -> Result<Generation> {
-        self.refuse_speech_model()?;
+        self.refuse_other_work()?;
         let mut prepared = self.account().charge(0)?;
         let prepare = |prompt: &Prompt| {
             let tokens = match prompt {
@@ -71,7 +71,7 @@ impl Model {
 
     /// The prompt that [`Model::chat`] would give the model, however long it is.
     pub fn chat_tokens(&self, messages: &[Message], chat: &ChatOptions) -> Result<Vec<u32>> {
-        self.refuse_speech_model()?;
+        self.refuse_other_work()?;
         let vision = vision::needed_for(messages, &self.0.vision)?;
         let (rendered, _reading) = self.render(messages, chat, false)?;
         let Some(vision) = vision else { return Ok(rendered.tokens) };
@@ -92,14 +92,14 @@ impl Model {
         self.read_text(|| template.prompt_with(messages, chat, wants_snapshots))
     }
 
-    fn refuse_speech_model(&self) -> Result<()> {
-        if self.info().chats {
-            return Ok(());
-        }
-        let reason = format!(
-            "{} only transcribes audio; use `kiln transcribe` or /v1/audio/transcriptions",
-            self.info().family
-        );
+    fn refuse_other_work(&self) -> Result<()> {
+        let only = match self.info().work {
+            Work::Text => return Ok(()),
+            Work::Speech => "transcribes audio; use `kiln transcribe` or /v1/audio/transcriptions",
+            Work::Embedding => "gives embeddings; use /v1/embeddings",
+            Work::Reranking => "reranks; use /v1/rerank",
+        };
+        let reason = format!("{} only {only}", self.info().family);
         Err(Error::invalid("model", reason))
     }
 

@@ -4,6 +4,7 @@
 //! and appends ops, mostly through the shared blocks, to a [`Network`].
 
 mod blocks;
+pub mod embedding;
 mod families;
 #[cfg(feature = "fixtures")]
 pub mod fixtures;
@@ -41,6 +42,20 @@ pub struct Model {
     /// Present if it turns speech into text.
     pub speech: Option<speech::Speech>,
     pub vision: Result<Arc<Tower>, NoTower>,
+    /// Present if it gives vectors or scores, and so has no decoder.
+    pub embedder: Option<Arc<embedding::Embedder>>,
+}
+
+impl Model {
+    /// Whether it continues text.
+    pub fn chats(&self) -> bool {
+        self.speech.is_none() && self.embedder.is_none()
+    }
+
+    /// Token ids are below this.
+    pub fn vocabulary(&self) -> usize {
+        self.embedder.as_ref().map_or(self.network.vocabulary(), |embedder| embedder.vocabulary)
+    }
 }
 
 /// The hub that the environment names. It downloads no weights of a model that cannot run.
@@ -77,6 +92,9 @@ pub fn quantize(
     quantization: Quantization,
     progress: &dyn Fn(Progress) -> ControlFlow<()>,
 ) -> Result<()> {
+    if embedding::is_embedder(package.config()) {
+        return Err(Error::Option("embedding models cannot be quantized yet".into()));
+    }
     let weights = package.weights();
     let (_, decoder) = build_from(package, &weights, &Options::default())?;
     let mut export = Export::new(package, &weights);
@@ -91,8 +109,21 @@ fn build_from(
     weights: &Weights,
     options: &Options,
 ) -> Result<(Model, Option<Config>)> {
-    let family = Family::of(package.config())?;
     let mut network = NetworkBuilder::default();
+    if embedding::is_embedder(package.config()) {
+        let embedder = Arc::new(embedding::build(package, weights, options, &mut network)?);
+        weights.expect_all_used()?;
+        let model = Model {
+            network: network.finish(),
+            context_length: embedder.context,
+            family: embedder.family,
+            speech: None,
+            vision: Err(NoTower::Family),
+            embedder: Some(embedder),
+        };
+        return Ok((model, None));
+    }
+    let family = Family::of(package.config())?;
     let mut source = Source::new(package, weights, options);
     let found = match family.tower {
         Some(kind) => kind.find(&source, package)?,
@@ -113,6 +144,7 @@ fn build_from(
         family: family.name,
         speech: outline.speech,
         vision,
+        embedder: None,
     };
     Ok((model, outline.decoder))
 }

@@ -14,7 +14,7 @@ use kiln::Work;
 use tokio::time::timeout;
 
 use crate::body::JsonBody;
-use crate::dialect::Dialect;
+use crate::dialect::{Dialect, OPENAI};
 use crate::error::Result;
 use crate::exchange::Exchange;
 use crate::job::{self, ReadJob};
@@ -27,6 +27,9 @@ use crate::state::App;
 /// How long a stream waits for its model before it is answered with 200. Until then a failure
 /// still gets its own status.
 const UNANSWERED: Duration = Duration::from_secs(2);
+
+/// The tokens that a request has the model read, and its answer.
+pub type Pending = (usize, BoxFuture<'static, Result<Response>>);
 
 /// A route that generates.
 pub fn generate(dialect: Dialect, read: ReadJob) -> MethodRouter<App> {
@@ -51,6 +54,20 @@ pub fn answer<T: IntoResponse + Send + 'static>(
         served.model = served.model.charged_to(body.account.clone());
         let kept = Kept::new(&body.account, false)?;
         kept.until_sent(body.read(move |it| Ok(handler(&served, it)?.into_response())).await?).await
+    })
+}
+
+/// A route that reads its request, which may block, and then waits for the model's work.
+pub fn compute(work: Work, read: fn(&Served, &Object) -> Result<Pending>) -> MethodRouter<App> {
+    post(async move |app: State<App>, exchange: Extension<Arc<Exchange>>, body: JsonBody| {
+        let body = body.parse().await?;
+        let wanted = OPENAI.wants(body.root()?.optional("model")?, Some(work));
+        let mut served = app.0.serve(wanted).await?;
+        served.model = served.model.charged_to(body.account.clone());
+        let kept = Kept::new(&body.account, false)?;
+        let (tokens, answer) = body.read(move |request| read(&served, request)).await?;
+        exchange.record().usage.get_or_insert_default().prompt_tokens = tokens;
+        kept.until_sent(answer.await?).await
     })
 }
 

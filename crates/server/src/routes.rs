@@ -8,11 +8,12 @@ use axum::http::{StatusCode, header};
 use axum::middleware::from_fn_with_state;
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
+use kiln::Work;
 
 use crate::access::{self, Access};
-use crate::api::{audio, chat, completions, messages, models, responses, tokens};
+use crate::api::{audio, chat, completions, embeddings, messages, models, responses, tokens};
 use crate::dialect::{ANTHROPIC, OPENAI, RESPONSES};
-use crate::dispatch::{answer, generate};
+use crate::dispatch::{answer, compute, generate};
 use crate::error::{ApiError, Result, excerpt};
 use crate::state::App;
 use crate::{body, exchange, page};
@@ -29,6 +30,10 @@ pub fn router(app: App, access: Access) -> Router {
         .route("/v1/messages/count_tokens", answer(ANTHROPIC, messages::count_tokens))
         .route("/v1/audio/transcriptions", audio::route(audio::Task::Transcribe))
         .route("/v1/audio/translations", audio::route(audio::Task::Translate))
+        .route("/v1/embeddings", compute(Work::Embedding, embeddings::embed))
+        .route("/rerank", compute(Work::Reranking, embeddings::rerank))
+        .route("/v1/rerank", compute(Work::Reranking, embeddings::rerank))
+        .route("/v2/rerank", compute(Work::Reranking, embeddings::rerank))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
         .route("/tokenize", answer(OPENAI, tokens::tokenize))

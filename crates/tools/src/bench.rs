@@ -67,6 +67,11 @@ impl Bench {
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Self> {
         let mut built = build(&super::checkpoint_or_shape(name, progress)?, options)?;
+        if built.embedder.is_some() {
+            return Err(Error::Load(
+                "an embedding model has no prefill or decoding to time".into(),
+            ));
+        }
         let mut whisper = None;
         if let Some(Speech::Whisper(model)) = &built.speech {
             if work.wrong_drafts.is_some() {

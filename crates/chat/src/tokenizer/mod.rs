@@ -2,6 +2,7 @@
 
 mod detokenizer;
 mod encoder;
+mod framing;
 mod load;
 mod recent;
 mod spelling;

@@ -12,6 +12,8 @@ pub(super) struct Spelling {
     marked_spaces: bool,
     /// Entries are words, with a space between them.
     whole_words: bool,
+    /// So are they, but for those that start with `##` and go on with a word.
+    word_pieces: bool,
     /// Encoding puts a space before the text, and decoding takes it away.
     pub drops_first_space: bool,
 }
@@ -29,6 +31,10 @@ impl Spelling {
                 "ByteLevel" => spelling.byte_level = true,
                 "ByteFallback" => spelling.byte_fallback = true,
                 "Fuse" => {}
+                "WordPiece" if step["prefix"] == "##" => {
+                    (spelling.word_pieces, spelling.whole_words) = (true, true);
+                    spelling.drops_first_space = true;
+                }
                 "Replace" if step["pattern"]["String"] == "▁" && step["content"] == " " => {
                     spelling.marked_spaces = true;
                 }
@@ -65,6 +71,7 @@ impl Spelling {
     pub fn text(self, entry: &str) -> String {
         match self {
             Self { marked_spaces: true, .. } => entry.replace('▁', " "),
+            Self { word_pieces: true, .. } if entry.starts_with("##") => entry[2..].into(),
             Self { whole_words: true, .. } => format!(" {entry}"),
             _ => entry.to_owned(),
         }

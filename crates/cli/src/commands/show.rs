@@ -77,6 +77,8 @@ pub fn main(args: Args) -> anyhow::Result<()> {
 pub fn kind(model: &Summary) -> &'static str {
     match model.work {
         Work::Speech => "speech",
+        Work::Embedding => "embedding",
+        Work::Reranking => "reranker",
         _ if model.takes_images => "vision",
         _ => "text",
     }

@@ -3,7 +3,7 @@
 use super::Runner;
 use crate::guard::guarded;
 use crate::scheduler::{Encoding, Span, Target};
-use crate::{EncoderJob, Event};
+use crate::{EncoderJob, Event, Failure};
 use kiln_program::op::{Op, RowTable};
 use kiln_program::{Error, NO_ROW, Program, ProgramId, Result, Space, Step};
 use std::collections::BTreeSet;
@@ -33,6 +33,22 @@ impl Runner {
             self.requests.emit(*request, Event::Kept { program: jobs[0].program, values });
         }
         Ok(())
+    }
+
+    /// Runs a job that belongs to no request. A bad one fails alone.
+    pub(super) fn encode_alone(
+        &mut self,
+        job: &EncoderJob,
+    ) -> Result<Result<Vec<Vec<f32>>, Failure>> {
+        let step = guarded(|| (job.step)()).map_err(Error::InvalidStep);
+        let ran = step.and_then(|step| self.backend.forward(job.program, &step).map(|()| step));
+        if let Err(Error::InvalidStep(cause)) = ran {
+            return Ok(Err(Failure::Request(format!("an encoder job is invalid: {cause}"))));
+        }
+        self.requests.totals.prompt_tokens += ran?.tokens.len() as u64;
+        self.requests.totals.encoder_steps += 1;
+        self.requests.deliver(&self.mailbox);
+        self.read_kept(job.program).map(Ok)
     }
 
     /// Reports the decoder's kept values for the step that was just submitted, to those who asked.

@@ -129,6 +129,7 @@ impl Runner {
         for control in controls {
             self.settle()?;
             match control {
+                Control::Encode(job, encoded) => encoded(self.encode_alone(&job)?),
                 Control::StartProfile => self.backend.start_profile(),
                 // The caller may have given up.
                 Control::FinishProfile(sender) => drop(sender.send(self.backend.finish_profile())),

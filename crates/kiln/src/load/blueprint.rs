@@ -6,6 +6,7 @@ use crate::vision::Allowance;
 use crate::{LoadOptions, MemoryPlan};
 use kiln_engine::{DiskModel, Engine};
 use kiln_models::Model as Built;
+use kiln_models::embedding::Embedder;
 use kiln_models::speech::Speech;
 use kiln_program::{Limits, LoadProgress, MAX_TENTATIVE};
 use kiln_runtime::{Demand, Drafting, Error, Footprint, Host, Plan, Processor, Room};
@@ -46,6 +47,13 @@ pub struct Blueprint {
     pub drafting: Drafting,
     pub options: LoadOptions,
     pub workload: Workload,
+}
+
+/// A step's rows as they are read back, and what a Unigram tokenizer's trie takes beyond others.
+fn embedder_bytes(embedder: &Embedder) -> u64 {
+    const TRIE_BYTES_PER_TOKEN: usize = 800;
+    (2 * embedder.step_rows * embedder.width * size_of::<f32>()
+        + TRIE_BYTES_PER_TOKEN * embedder.vocabulary) as u64
 }
 
 impl Blueprint {
@@ -116,7 +124,8 @@ impl Blueprint {
         let images = Allowance::new(built, 0);
         let prefill_rows = options.prefill_tokens.unwrap_or(processor.prefill_rows);
         let text_bytes = (TOKENIZER_BYTES_PER_TOKEN + GRAMMAR_BYTES_PER_TOKEN)
-            * built.network.vocabulary() as u64;
+            * built.vocabulary() as u64
+            + built.embedder.as_deref().map_or(0, embedder_bytes);
         let demand = Demand {
             network: &built.network,
             draft: if let Drafting::Model(draft) = drafting { Some(draft) } else { None },
@@ -126,7 +135,7 @@ impl Blueprint {
             },
             engine: kiln_engine::Options {
                 prefix_cache: workload.prefix_cache,
-                disk_cache: options.disk_cache.is_some() && built.speech.is_none(),
+                disk_cache: options.disk_cache.is_some() && built.chats(),
                 prefill_rows,
                 shared_prefill_rows: prefill_rows.div_ceil(4),
                 ..kiln_engine::Options::default()

@@ -101,6 +101,7 @@ pub(crate) fn drafting(
 ) -> Result<(Drafting, Option<Package>)> {
     let reads_source = target.network.pools.iter().any(|pool| matches!(pool, Pool::Source { .. }));
     let name = match &options.speculation {
+        _ if target.embedder.is_some() => return Ok((Drafting::Off, None)),
         Speculation::Ngram if !reads_source => return Ok((Drafting::Ngram, None)),
         Speculation::Off | Speculation::Ngram => return Ok((Drafting::Off, None)),
         Speculation::Model(name) => name,

@@ -4,6 +4,7 @@ pub mod audio;
 mod blocks;
 pub mod chat;
 pub mod completions;
+pub mod embeddings;
 mod envelope;
 mod logprobs;
 pub mod messages;

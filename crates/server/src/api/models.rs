@@ -105,6 +105,8 @@ async fn abilities(app: &App, entry: &Entry) -> Result<(usize, Value), LoadError
             "chats": info.chats,
             "takes_images": info.takes_images,
             "transcribes": info.transcribes,
+            "embeds": info.work == Work::Embedding,
+            "reranks": info.work == Work::Reranking,
         });
         (info.context_length, model.default_options().sampling, own)
     } else {
@@ -117,6 +119,8 @@ async fn abilities(app: &App, entry: &Entry) -> Result<(usize, Value), LoadError
             "chats": model.work == Work::Text,
             "takes_images": model.takes_images,
             "transcribes": model.work == Work::Speech,
+            "embeds": model.work == Work::Embedding,
+            "reranks": model.work == Work::Reranking,
         });
         (plan.context_length, model.sampling.clone(), own)
     };

@@ -79,8 +79,7 @@ impl Models {
         let entries = self.refreshed().await?;
         let able = self.able_to(work, &entries).await;
         let Some(default) = able.first().cloned() else {
-            let kind = if work == Work::Speech { "speech" } else { "chat" };
-            return Err(not_found(&format!("no {kind} model is served here"), &entries));
+            return Err(not_found(&format!("no model here can {}", verb(work)), &entries));
         };
         let in_use = able.iter().map(|entry| (entry, self.status(entry)));
         let in_use = in_use.filter(|(_, status)| status.model.is_some() || status.waiting > 0);
@@ -120,7 +119,7 @@ impl Models {
         if self.describe(&entry).await.ok().is_none_or(|it| it.model.work == work) {
             return Ok(entry);
         }
-        let lacks = if work == Work::Speech { "transcribe audio" } else { "generate text" };
+        let lacks = verb(work);
         let instead = match self.able_to(work, &self.entries()).await.first() {
             Some(able) => format!("'{}' does", able.offer().name),
             None => "no model here does".into(),
@@ -149,6 +148,15 @@ impl Models {
         let entry = self.entry(offer.await?, None, false);
         self.lock().push(entry.clone());
         Ok(entry)
+    }
+}
+
+fn verb(work: Work) -> &'static str {
+    match work {
+        Work::Speech => "transcribe audio",
+        Work::Embedding => "give embeddings",
+        Work::Reranking => "rerank",
+        _ => "generate text",
     }
 }
 
