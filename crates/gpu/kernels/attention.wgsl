@@ -2,9 +2,9 @@
 //
 // A workgroup takes one cache head and `QUERIES` of the queries that share it, counted through the
 // heads of its group and then the rows of a sequence. It walks one split of their tokens, `BLOCK` at
-// a time: keys and then values pass through workgroup memory in chunks of `CHUNK` columns, and each
-// chunk is fetched while the one before is multiplied. Teams form a grid: down it they share out the
-// queries, and across it the tokens for the scores and the columns for the results.
+// a time: keys and then values pass through workgroup memory in chunks of `CHUNK` columns. While one
+// is multiplied, the next waits in registers or in the second of `BUFFERS`. Teams form a grid: down it
+// they share out the queries, and across it the tokens for the scores and the columns for the results.
 //
 // Threads cannot reach into a tile, so rescaling the results is slow. Weights are therefore relative
 // to a reference score that is raised only when a score passes it by `HEADROOM`.
@@ -22,10 +22,15 @@
 {{ heads.common() }}
 {{ heads.loader("query", query_norm_width, query_weight, query_rope) }}
 {{ tiles.types() }}
-{{ tiles.operands("queries", queries, width) }}
-{{ tiles.operands("block", block, chunk) }}
+{% set row_threads = [threads // queries, block // 8, lanes] | min %}
+{# Queries that teams hold in registers get there through the memory of the blocks. #}
+{% set staged = [tile, [queries, buffers * block * (chunk + 8) // (width + 8) // tile * tile] | min] | max if held_queries else queries %}
+{% set score_stride = block + (8 if vector_tiles and not turbo and row_threads == 2 else 4) %}
+{{ tiles.memory("block", [buffers * block * (chunk + 8), staged * (width + 8) if held_queries else 0] | max) }}
+{{ tiles.view("block", "block", chunk) }}
+{{ tiles.view("queries", "block", width) if held_queries else tiles.operands("queries", queries, width) }}
 {{ tiles.operands("weights", queries, block) }}
-{{ tiles.sums("scores", queries * (block + 4)) }}
+{{ tiles.sums("scores", queries * score_stride) }}
 {% include "include/cache_read.wgsl" %}
 {% if key %}
 {% include "include/cache_write.wgsl" %}
@@ -35,11 +40,15 @@
 {% set turns = range((block * chunk // 32 + threads - 1) // threads) %}
 {% set sweep = column_teams * tile %}
 {% set sweeps = range((value_width + sweep - 1) // sweep) %}
-{% set row_threads = [threads // queries, block // 8, lanes] | min %}
+{% set key_chunks = (width + chunk - 1) // chunk %}
+{% set chunks = key_chunks + (value_width + chunk - 1) // chunk %}
+{% set page_turns = range(0 if rolled_loops else turns | length if threads % block else 1) %}
 
 const HEADROOM = 8.0;
 const QUERY_PEAK = 256.0;
-const SCORE_STRIDE = BLOCK + 4u;
+const SCORE_STRIDE = {{ score_stride }}u;
+// The reference before any score, far above a masked one.
+const UNSET = LOWEST / 2.0;
 // The threads that share a query in the softmax, and the columns that all teams' tiles cover.
 const ROW_THREADS = {{ row_threads }}u;
 const SWEEP = COLUMN_TEAMS * TILE;
@@ -59,7 +68,7 @@ fn stage_query(row: u32, head: u32, place: u32, lane: u32) {
     for (var index = 0u; index < trips(SHARE); index++) {
         let octet = gather_octet(numbers[index] * (QUERY_PEAK / peak));
         if lane % 8u == 0u {
-            queries_set_octet(place, index * LANES + lane, octet);
+            queries_set_octet(place % {{ staged }}u, index * LANES + lane, octet);
         }
     }
     factors[place] = args.scale * peak / QUERY_PEAK;
@@ -114,33 +123,64 @@ fn is_whole() -> bool {
 }
 
 {# Tokens outside the range are clamped into it, so that no stale page is ever read. #}
-{% macro locate(first) %}
-{% for turn in turns if not rolled_loops and (turn == 0 or threads % block) %}
-    start{{ turn }} = cache_start(pages, cache_head, clamp({{ first }} + (thread + {{ turn * threads }}u) % BLOCK, range.x, range.y - 1u));
+{% macro token_of(first, index) %}clamp({{ first }} + {{ index }} % BLOCK, range.x, range.y - 1u){% endmacro %}
+
+{# A block's pages are looked up one block ahead, so that no fetch waits for them. #}
+{% macro look_up(first) %}
+{% for turn in page_turns %}
+    page{{ turn }} = page_of(pages, {{ token_of(first, "(thread + %du)" | format(turn * threads)) }});
 {% endfor %}
 {% endmacro %}
 
-{% macro fetch(part, first_column, part_width) %}
-{% set groups = [chunk, part_width - first_column] | min // 32 %}
+{# `index` counts the chunks from the first of the block at `first`, and on into the next block. #}
+{% macro fetch(index) %}
+{% set first = "first + %du" | format(index // chunks * block) %}
+{% set part, own = ("key", index % chunks) if index % chunks < key_chunks else ("value", index % chunks - key_chunks) %}
+{% set groups = [chunk, (width if part == "key" else value_width) - own * chunk] | min // 32 %}
+    if {{ first }} < range.y {
+{% if index % chunks == 0 %}
+    {% for turn in page_turns %}
+        start{{ turn }} = start_in_page(page{{ turn }}, cache_head, {{ token_of(first, "(thread + %du)" | format(turn * threads)) }});
+    {% endfor %}
+{{ look_up(first ~ " + BLOCK") }}
+{% endif %}
 {% for turn in turns if not rolled_loops and turn * threads < groups * block %}
-    next_{{ part }}{{ turn }} = load_stored_{{ part }}(start{{ turn if threads % block else 0 }}, {{ first_column // 32 }}u + min((thread + {{ turn * threads }}u) / BLOCK, {{ groups - 1 }}u));
+        next_{{ part }}{{ turn }} = load_stored_{{ part }}(start{{ turn if threads % block else 0 }}, {{ own * chunk // 32 }}u + min((thread + {{ turn * threads }}u) / BLOCK, {{ groups - 1 }}u));
 {% endfor %}
+    }
 {% endmacro %}
 
-{# With `rolled_loops` nothing was fetched ahead. #}
-{% macro stage(part, first_column, part_width) %}
-{% set groups = [chunk, part_width - first_column] | min // 32 %}
+{# Moves a chunk into the buffer that starts at row `to`, and fetches the next. With `rolled_loops`
+   nothing was fetched ahead. #}
+{% macro advance(index, to) %}
+{% set first = "first + %du" | format(index // chunks * block) %}
+{% set part, own = ("key", index % chunks) if index % chunks < key_chunks else ("value", index % chunks - key_chunks) %}
+{% set groups = [chunk, (width if part == "key" else value_width) - own * chunk] | min // 32 %}
 {% if rolled_loops %}
     for (var index = thread; index < trips({{ groups }}u * BLOCK); index += THREADS) {
-        let start = cache_start(pages, cache_head, clamp(first + index % BLOCK, range.x, range.y - 1u));
-        stage_{{ part }}(load_stored_{{ part }}(start, {{ first_column // 32 }}u + index / BLOCK), index % BLOCK, index / BLOCK * 32u);
+        let start = cache_start(pages, cache_head, {{ token_of(first, "index") }});
+        stage_{{ part }}(load_stored_{{ part }}(start, {{ own * chunk // 32 }}u + index / BLOCK), {{ to }} + index % BLOCK, index / BLOCK * 32u);
     }
 {% endif %}
 {% for turn in turns if not rolled_loops and turn * threads < groups * block %}
     if {{ "true" if (turn + 1) * threads <= groups * block else "thread < %du" | format(groups * block - turn * threads) }} {
-        stage_{{ part }}(next_{{ part }}{{ turn }}, (thread + {{ turn * threads }}u) % BLOCK, (thread + {{ turn * threads }}u) / BLOCK * 32u);
+        stage_{{ part }}(next_{{ part }}{{ turn }}, {{ to }} + (thread + {{ turn * threads }}u) % BLOCK, (thread + {{ turn * threads }}u) / BLOCK * 32u);
     }
 {% endfor %}
+{{ fetch(index + 1) }}
+{% endmacro %}
+
+{# Goes around the multiplication of a chunk, which lies at row `side` of the buffers. #}
+{% macro with_chunk(index) %}
+{% if buffers == 2 %}
+{{ advance(index + 1, "(side ^ BLOCK)") }}
+{{ caller() }}
+    side ^= BLOCK;
+{% else %}
+{{ caller() }}
+    workgroupBarrier();
+{{ advance(index + 1, "0u") }}
+{% endif %}
 {% endmacro %}
 
 @compute @workgroup_size(THREADS)
@@ -169,32 +209,53 @@ fn main(@builtin(workgroup_id) in_slice: vec3<u32>, @builtin(local_invocation_in
     let lane = thread % LANES;
     let team = thread / LANES;
     let pages = page_table(sequence, args.pool);
-    let first_block = range.x / PAGE_TOKENS * PAGE_TOKENS;
+    let team_query = team / COLUMN_TEAMS * (QUERIES / QUERY_TEAMS);
+    var first = range.x / PAGE_TOKENS * PAGE_TOKENS;
 {% for turn in turns %}
+    var page{{ turn }}: u32;
     var start{{ turn }}: u32;
     var next_key{{ turn }}: StoredKey;
     var next_value{{ turn }}: StoredValue;
 {% endfor %}
-{{ locate("first_block") }}
+{{ look_up("first") }}
 {% if key %}
     if args.stores != 0u {
         store_own_tokens(sequence, cache_head, range, thread);
     }
 {% else %}
-{{ fetch("key", 0, width) }}
+{{ fetch(0) }}
 {% endif %}
-    for (var place = team; place < count; place += THREADS / LANES) {
-        let index = first_query + place;
-        stage_query(sequence.first_row + index / GROUP, cache_head * GROUP + index % GROUP, place, lane);
-    }
     fill_key_table(thread);
     fill_value_table(thread);
     atomicStore(&rescaled_block, NONE);
+{% for i in query_tiles if held_queries %}
+    {% for column in range(0, width, tile) %}
+    var held{{ i }}_{{ column }}: Left;
+    {% endfor %}
+{% endfor %}
+    for (var first_place = 0u; first_place < QUERIES; first_place += {{ staged }}u) {
+        for (var place = first_place + team; place < min(count, first_place + {{ staged }}u); place += THREADS / LANES) {
+            let index = first_query + place;
+            stage_query(sequence.first_row + index / GROUP, cache_head * GROUP + index % GROUP, place, lane);
+        }
+        workgroupBarrier();
+{% if held_queries %}
+    {% for i in query_tiles %}
+        let own{{ i }} = team_query + {{ i * tile }}u - first_place;
+        if own{{ i }} < {{ staged }}u {
+        {% for column in range(0, width, tile) %}
+            held{{ i }}_{{ column }} = queries_left(own{{ i }}, {{ column }}u, lane);
+        {% endfor %}
+        }
+    {% endfor %}
+        workgroupBarrier();
+{% endif %}
+    }
 {% if key %}
     storageBarrier();
-{{ fetch("key", 0, width) }}
+{{ fetch(0) }}
 {% endif %}
-    workgroupBarrier();
+{{ advance(0, "0u") }}
 
     // This thread's part in the softmax. A place with no query sees no token.
     let place = thread / ROW_THREADS;
@@ -203,31 +264,28 @@ fn main(@builtin(workgroup_id) in_slice: vec3<u32>, @builtin(local_invocation_in
     let own_start = max(own_visible.x, range.x);
     let own_tokens = select(0u, max(min(own_visible.y, range.y), own_start) - own_start, place < count);
     let query_factor = factors[min(place, count - 1u)];
-    var reference = LOWEST;
+    workgroupBarrier();
+    var reference = UNSET;
+    var side = 0u;
     var total = 0.0;
 
-    let team_query = team / COLUMN_TEAMS * (QUERIES / QUERY_TEAMS);
     let team_column = team % COLUMN_TEAMS * TILE;
     let team_scores = team_query * SCORE_STRIDE + team_column;
 {% for i in query_tiles %}
-    {% for column in range(0, width, tile) if held_queries %}
-    let held{{ i }}_{{ column }} = queries_left(team_query + {{ i * tile }}u, {{ column }}u, lane);
-    {% endfor %}
     {% for j in sweeps %}
     var result{{ i }}_{{ j }} = Sums();
     {% endfor %}
 {% endfor %}
 
-    for (var first = first_block; first < range.y; first += BLOCK) {
+    for (; first < range.y; first += BLOCK) {
 {% for i in query_tiles %}
     {% for j in token_tiles %}
         var products{{ i }}_{{ j }} = Sums();
     {% endfor %}
 {% endfor %}
 {% for first_column in range(0, width, chunk) %}
-{{ stage("key", first_column, width) }}
-{{ fetch("value", 0, value_width) if loop.last else fetch("key", first_column + chunk, width) }}
-        workgroupBarrier();
+{% set last = loop.last %}
+{% call with_chunk(loop.index0) %}
     {% call(known_column) repeat("column", [chunk, width - first_column] | min, tile) %}
         {% for i in query_tiles %}
             {% if held_queries %}
@@ -237,37 +295,47 @@ fn main(@builtin(workgroup_id) in_slice: vec3<u32>, @builtin(local_invocation_in
             {% endif %}
         {% endfor %}
         {% for j in token_tiles %}
-            let keys{{ j }} = block_right_transposed(team_column + {{ j * sweep }}u, column, lane);
+            let keys{{ j }} = block_right_transposed(side + team_column + {{ j * sweep }}u, column, lane);
             {% for i in query_tiles %}
             products{{ i }}_{{ j }} = multiply_add(query{{ i }}, keys{{ j }}, products{{ i }}_{{ j }});
             {% endfor %}
         {% endfor %}
     {% endcall %}
-    {% if not loop.last %}
+    {% for i in query_tiles if last %}
+        {% for j in token_tiles %}
+        scores_store(team_scores + {{ i * tile * score_stride + j * sweep }}u, SCORE_STRIDE, lane, products{{ i }}_{{ j }});
+        {% endfor %}
+    {% endfor %}
+{% endcall %}
+    {% if not last %}
         workgroupBarrier();
+    {% elif buffers == 2 %}
+        {# A team that has all the scores of its queries need not wait for the others. #}
+        {{ "subgroup" if column_teams == 1 and row_threads * queries == threads else "workgroup" }}Barrier();
     {% endif %}
 {% endfor %}
-{% for i in query_tiles %}
-    {% for j in token_tiles %}
-        scores_store(team_scores + {{ i * tile * (block + 4) + j * sweep }}u, SCORE_STRIDE, lane, products{{ i }}_{{ j }});
-    {% endfor %}
-{% endfor %}
-        workgroupBarrier();
 
 {% set quads = range(block // row_threads // 4) %}
         // Places past the last query keep whatever they hold: their results are never written.
         if place < count {
-            var peaks = vec4(LOWEST);
 {% for quad in quads %}
-            let column{{ quad }} = (thread % ROW_THREADS + {{ quad // 2 }}u * ROW_THREADS) * 8u + {{ quad % 2 * 4 }}u;
-            let seen{{ quad }} = first + column{{ quad }} - own_start + vec4(0u, 1u, 2u, 3u) < vec4(own_tokens);
-            let score{{ quad }} = score_of(scores_quad(place * SCORE_STRIDE + column{{ quad }}), query_factor);
-            peaks = max(peaks, select(vec4(LOWEST), score{{ quad }}, seen{{ quad }}));
+            let column{{ quad }} = (thread % ROW_THREADS + {{ quad }}u * ROW_THREADS) * 4u;
+            var score{{ quad }} = score_of(scores_quad(place * SCORE_STRIDE + column{{ quad }}), query_factor);
+{% endfor %}
+            if first < own_start || first + BLOCK > own_start + own_tokens {
+{% for quad in quads %}
+                let seen{{ quad }} = first + column{{ quad }} - own_start + vec4(0u, 1u, 2u, 3u) < vec4(own_tokens);
+                score{{ quad }} = select(vec4(LOWEST), score{{ quad }}, seen{{ quad }});
+{% endfor %}
+            }
+            var peaks = score0;
+{% for quad in quads if quad %}
+            peaks = max(peaks, score{{ quad }});
 {% endfor %}
             let peak = strided_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), 1u, ROW_THREADS);
             var factor = 1.0;
             if peak > reference + HEADROOM {
-                if reference > LOWEST {
+                if reference > UNSET {
                     factor = exp2(max(reference - peak, -120.0));
                     atomicStore(&rescaled_block, first);
                 }
@@ -276,28 +344,14 @@ fn main(@builtin(workgroup_id) in_slice: vec3<u32>, @builtin(local_invocation_in
             factors[place] = factor;
             var added = vec4(0.0);
 {% for quad in quads %}
-            let weight{{ quad }} = select(vec4(0.0), exp2(min(score{{ quad }} - reference, vec4(HEADROOM))), seen{{ quad }});
+            let weight{{ quad }} = exp2(max(score{{ quad }} - reference, vec4(-120.0)));
             added += weight{{ quad }};
-    {% if quad % 2 %}
-            let low{{ quad }} = bitcast<vec2<u32>>(vec4<f16>(weight{{ quad - 1 }}));
-            weights_set_octet(place, column{{ quad - 1 }}, vec4(low{{ quad }}, bitcast<vec2<u32>>(vec4<f16>(weight{{ quad }}))));
-    {% endif %}
+            weights_set_quad(place, column{{ quad }}, vec4<f16>(weight{{ quad }}));
 {% endfor %}
             total = total * factor + (added.x + added.y) + (added.z + added.w);
         }
-
-{% for first_column in range(0, value_width, chunk) %}
-{{ stage("value", first_column, value_width) }}
-    {% if loop.last %}
-        if first + BLOCK < range.y {
-{{ locate("first + BLOCK") }}
-{{ fetch("key", 0, width) }}
-        }
-    {% else %}
-{{ fetch("value", first_column + chunk, value_width) }}
-    {% endif %}
         workgroupBarrier();
-    {% if loop.first %}
+
         if atomicLoad(&rescaled_block) == first {
         {% for j in sweeps %}
             {% for i in query_tiles %}
@@ -312,18 +366,20 @@ fn main(@builtin(workgroup_id) in_slice: vec3<u32>, @builtin(local_invocation_in
             workgroupBarrier();
         {% endfor %}
         }
-    {% endif %}
+{% for first_column in range(0, value_width, chunk) %}
+{% call with_chunk(key_chunks + loop.index0) %}
     {% call(_) repeat("token", block, tile) %}
         {% for i in query_tiles %}
             let weights{{ i }} = weights_left(team_query + {{ i * tile }}u, token, lane);
         {% endfor %}
         {% for j in sweeps if first_column <= j * sweep and j * sweep < first_column + chunk %}
-            let values{{ j }} = block_right(token, team_column + {{ j * sweep - first_column }}u, lane);
+            let values{{ j }} = block_right(side + token, team_column + {{ j * sweep - first_column }}u, lane);
             {% for i in query_tiles %}
             result{{ i }}_{{ j }} = multiply_add(weights{{ i }}, values{{ j }}, result{{ i }}_{{ j }});
             {% endfor %}
         {% endfor %}
     {% endcall %}
+{% endcall %}
         workgroupBarrier();
 {% endfor %}
     }

@@ -1,71 +1,54 @@
 // The gated delta rule, token by token, with the state in registers.
 //
-// Eight threads share a column of a head's matrix, and a workgroup takes `COLUMNS` of them. Its
-// teams normalise `BLOCK` tokens at a time into workgroup memory: one each for decoding, more for
-// long spans. `state` is [slots, heads, columns, padded key width], and a row of `saved` holds the
-// query, key, value, decay and beta side by side.
+// Eight threads share `TURNS` columns of a head's matrix, and a workgroup takes `COLUMNS` of them.
+// Its teams normalise `BLOCK` tokens at a time into workgroup memory. With a `gate` it has all of
+// a head's columns, and also does the gated norm that follows.
 // Grid: columns, value heads, sequences.
-{% include "include/reduce.wgsl" %}
-{% include "include/step.wgsl" %}
-{% include "include/activation.wgsl" %}
+{% from "include/loops.wgsl" import levels %}
+{% include "include/delta_inputs.wgsl" %}
+{% set quads = range((key_width + 31) // 32) %}
 
-const COLUMNS = THREADS / 8u;
-const QUADS = (KEY_WIDTH + 31u) / 32u;
-const PADDED = QUADS * 32u;
+const COLUMNS = THREADS / 8u * TURNS;
 
 var<workgroup> queries: array<vec4<f32>, BLOCK * PADDED / 4u>;
 var<workgroup> keys: array<vec4<f32>, BLOCK * PADDED / 4u>;
 var<workgroup> values: array<f32, BLOCK * COLUMNS>;
-// The decay and beta of each token.
 var<workgroup> rates: array<vec2<f32>, BLOCK>;
+{% if gate %}
+var<workgroup> answers: array<f32, BLOCK * COLUMNS>;
+// The norm's weight and gate together.
+var<workgroup> gains: array<f32, BLOCK * COLUMNS>;
+{% endif %}
 
-{% for name, start in [
-    ("query", "0u"),
-    ("key", "KEY_HEADS * KEY_WIDTH"),
-    ("value", "2u * KEY_HEADS * KEY_WIDTH"),
-    ("decay", "2u * KEY_HEADS * KEY_WIDTH + VALUE_HEADS * VALUE_WIDTH"),
-    ("beta", "2u * KEY_HEADS * KEY_WIDTH + VALUE_HEADS * (VALUE_WIDTH + 1u)"),
-] %}
-// The replayed tokens come before the step's.
-fn {{ name }}_of(sequence: Sequence, token: u32, column: u32) -> f32 {
-    {% if saved %}
-    if token < sequence.replay {
-        let width = 2u * KEY_HEADS * KEY_WIDTH + VALUE_HEADS * (VALUE_WIDTH + 2u);
-        return saved[(sequence.source * MAX_TENTATIVE + token) * width + {{ start }} + column];
-    }
-    {% endif %}
-    return {{ name }}_at(sequence.first_row + token - sequence.replay, column);
-}
-{% endfor %}
-
-fn softplus(x: f32) -> f32 {
-    let small = exp(-min(abs(x), 80.0));
-    return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.02);
+fn row_of(sequence: Sequence, token: u32) -> u32 {
+    return sequence.first_row + token - min(token, sequence.replay);
 }
 
 fn stage(sequence: Sequence, token: u32, place: u32, group: vec3<u32>, lane: u32) {
     let head = group.y;
-    let start = {{ "head % KEY_HEADS" if tiled else "head / (VALUE_HEADS / KEY_HEADS)" }} * KEY_WIDTH;
-    const SHARE = (PADDED / 4u + LANES - 1u) / LANES;
     var own_queries = array<vec4<f32>, SHARE>();
     var own_keys = array<vec4<f32>, SHARE>();
     var squares = vec2(0.0);
+    let given = vec2(decay_of(sequence, token, head), beta_of(sequence, token, head));
     for (var index = 0u; index < trips(SHARE); index++) {
-        let columns = (index * LANES + lane) * 4u + vec4(0u, 1u, 2u, 3u);
-        let at = start + min(columns, vec4(KEY_WIDTH - 1u));
-{% for name, own in [("query", "own_queries"), ("key", "own_keys")] %}
-        let {{ name }}_quad = vec4({% for part in "xyzw" %}{{ name }}_of(sequence, token, at.{{ part }}), {% endfor %});
-        {{ own }}[index] = select(vec4(0.0), {{ name }}_quad, columns < vec4(KEY_WIDTH));
-{% endfor %}
+        own_queries[index] = query_quad(sequence, token, head, index * LANES + lane);
+        own_keys[index] = key_quad(sequence, token, head, index * LANES + lane);
         squares += vec2(dot(own_queries[index], own_queries[index]), dot(own_keys[index], own_keys[index]));
     }
-    for (var column = lane; column < COLUMNS; column += LANES) {
-        let at = head * VALUE_WIDTH + min(group.x * COLUMNS + column, VALUE_WIDTH - 1u);
-        values[place * COLUMNS + column] = value_of(sequence, token, at);
+    for (var index = 0u; index < trips((COLUMNS + LANES - 1u) / LANES); index++) {
+        let own = min(index * LANES + lane, COLUMNS - 1u);
+        let column = min(group.x * COLUMNS + own, VALUE_WIDTH - 1u);
+        values[place * COLUMNS + own] = value_of(sequence, token, head * VALUE_WIDTH + column);
+{% if gate %}
+        let gating = gate_at(row_of(sequence, token), head * VALUE_WIDTH + column);
+        gains[place * COLUMNS + own] = gating * sigmoid(gating){{ " * weight_at(column)" if weight else "" }};
+{% endif %}
     }
-    let rate = decay_rate_at(head) * softplus(decay_of(sequence, token, head) + decay_bias_at(head));
-    rates[place] = vec2(exp(-min(rate, 80.0)), sigmoid(beta_of(sequence, token, head)));
-    let factors = inverseSqrt(vec2(team_sum(squares.x), team_sum(squares.y)) + 1e-6);
+    rates[place] = rates_of(given, head);
+{% call(bit) levels(1, lanes) %}
+    squares += vec2(subgroupShuffleXor(squares.x, {{ bit }}), subgroupShuffleXor(squares.y, {{ bit }}));
+{% endcall %}
+    let factors = inverseSqrt(squares + 1e-6);
     for (var index = 0u; index < trips(SHARE); index++) {
         let quad = index * LANES + lane;
         if quad < PADDED / 4u {
@@ -75,31 +58,63 @@ fn stage(sequence: Sequence, token: u32, place: u32, group: vec3<u32>, lane: u32
     }
 }
 
-fn total(quad: vec4<f32>) -> f32 {
-    return strided_sum((quad.x + quad.y) + (quad.z + quad.w), 1u, 8u);
+fn emit(sequence: Sequence, token: u32, head: u32, column: u32, result: f32) {
+    if column < VALUE_WIDTH && token >= sequence.replay {
+        output[row_of(sequence, token) * args.output_stride + head * VALUE_WIDTH + column] = result;
+    }
 }
 
+{% if gate %}
+fn emit_normed(sequence: Sequence, token: u32, place: u32, head: u32, lane: u32) {
+    var squares = 0.0;
+    for (var column = lane; column < VALUE_WIDTH; column += LANES) {
+        squares += answers[place * COLUMNS + column] * answers[place * COLUMNS + column];
+    }
+    let factor = inverseSqrt(team_sum(squares) / f32(VALUE_WIDTH) + args.eps);
+    for (var column = lane; column < VALUE_WIDTH; column += LANES) {
+        let at = place * COLUMNS + column;
+        emit(sequence, token, head, column, answers[at] * factor * gains[at]);
+    }
+}
+{% endif %}
+
+{# Makes each turn's `NAME` the dot product of its column with the staged key or query. #}
+{% macro products(name, staged) %}
+{% for turn in range(turns) %}
+    var {{ name }}{{ turn }} = dot({% for quad in quads %}{{ " + " if quad else "" }}{{ staged }}{{ quad }} * memory{{ turn }}_{{ quad }}{% endfor %}, vec4(1.0));
+{% endfor %}
+{% call(bit) levels(1, 8) %}
+    {% for turn in range(turns) %}
+    {{ name }}{{ turn }} += subgroupShuffleXor({{ name }}{{ turn }}, {{ bit }});
+    {% endfor %}
+{% endcall %}
+{% endmacro %}
+
 {% macro commit() %}
-    if column < VALUE_WIDTH {
-    {% for quad in range((key_width + 31) // 32) %}
-        state[sequence.destination * SLOT_QUADS + own + {{ 8 * quad }}u] = memory{{ quad }};
+{% for turn in range(turns) %}
+    if group.x * COLUMNS + column{{ turn }} < VALUE_WIDTH {
+    {% for quad in quads %}
+        state[sequence.destination * SLOT_QUADS + own{{ turn }} + {{ 8 * quad }}u] = memory{{ turn }}_{{ quad }};
     {% endfor %}
     }
+{% endfor %}
 {% endmacro %}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-{% set quads = range((key_width + 31) // 32) %}
-    const SLOT_QUADS = VALUE_HEADS * VALUE_WIDTH * PADDED / 4u;
     let sequence = nth_sequence(group.z);
-    let column = group.x * COLUMNS + thread / 8u;
-    let own = (group.y * VALUE_WIDTH + min(column, VALUE_WIDTH - 1u)) * PADDED / 4u + thread % 8u;
-{% for quad in quads %}
-    var memory{{ quad }} = vec4(0.0);
+{% for turn in range(turns) %}
+    let column{{ turn }} = (thread + {{ turn * threads }}u) / 8u;
+    let own{{ turn }} = (group.y * VALUE_WIDTH + min(group.x * COLUMNS + column{{ turn }}, VALUE_WIDTH - 1u)) * PADDED / 4u + thread % 8u;
+    {% for quad in quads %}
+    var memory{{ turn }}_{{ quad }} = vec4(0.0);
+    {% endfor %}
 {% endfor %}
     if sequence.source != NONE {
-{% for quad in quads %}
-        memory{{ quad }} = state[sequence.source * SLOT_QUADS + own + {{ 8 * quad }}u];
+{% for turn in range(turns) %}
+    {% for quad in quads %}
+        memory{{ turn }}_{{ quad }} = state[sequence.source * SLOT_QUADS + own{{ turn }} + {{ 8 * quad }}u];
+    {% endfor %}
 {% endfor %}
     }
     let tokens = sequence.replay + sequence.rows;
@@ -116,24 +131,35 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             }
             let at = place * PADDED / 4u + thread % 8u;
             let rate = rates[place];
-            var recalled = vec4(0.0);
 {% for quad in quads %}
             let key{{ quad }} = keys[at + {{ 8 * quad }}u];
-            recalled += key{{ quad }} * memory{{ quad }};
+            let query{{ quad }} = queries[at + {{ 8 * quad }}u];
 {% endfor %}
-            let correction = rate.y * (values[place * COLUMNS + thread / 8u] - rate.x * total(recalled));
-            var answer = vec4(0.0);
-{% for quad in quads %}
-            memory{{ quad }} = memory{{ quad }} * rate.x + key{{ quad }} * correction;
-            answer += queries[at + {{ 8 * quad }}u] * memory{{ quad }};
+{{ products("recalled", "key") }}
+{% for turn in range(turns) %}
+            let correction{{ turn }} = rate.y * (values[place * COLUMNS + column{{ turn }}] - rate.x * recalled{{ turn }});
+    {% for quad in quads %}
+            memory{{ turn }}_{{ quad }} = memory{{ turn }}_{{ quad }} * rate.x + key{{ quad }} * correction{{ turn }};
+    {% endfor %}
 {% endfor %}
-            let result = total(answer);
-            if thread % 8u == 0u && column < VALUE_WIDTH && token >= sequence.replay {
-                let row = sequence.first_row + token - sequence.replay;
-                output[row * args.output_stride + group.y * VALUE_WIDTH + column] = result;
+{{ products("result", "query") }}
+            if thread % 8u == 0u {
+{% for turn in range(turns) %}
+    {% if gate %}
+                answers[place * COLUMNS + column{{ turn }}] = result{{ turn }};
+    {% else %}
+                emit(sequence, token, group.y, group.x * COLUMNS + column{{ turn }}, result{{ turn }});
+    {% endif %}
+{% endfor %}
             }
         }
         workgroupBarrier();
+{% if gate %}
+        for (var place = thread / LANES; place < count; place += THREADS / LANES) {
+            emit_normed(sequence, first + place, place, group.y, thread % LANES);
+        }
+        subgroupBarrier();
+{% endif %}
     }
     if sequence.tentative == 0u {
 {{ commit() }}

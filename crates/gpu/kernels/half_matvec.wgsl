@@ -4,6 +4,7 @@
 // are scaled so that nothing overflows, and runs add up in f32. Half a crew fetches a token's run of
 // the input, an octet each, so a crew takes two tokens at a turn.
 // Grid: bands, tokens, slots.
+{% from "include/loops.wgsl" import levels %}
 {% include "include/matvec_rows.wgsl" %}
 {% set turns = range((tokens + 1) // 2) %}
 
@@ -56,23 +57,30 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         // Columns are whole runs, so a crew's are all real or all repeated.
         let real = f32(first + crew < args.runs);
 {% for turn in turns %}
-        {
-            let input = next_inputs[{{ turn }}];
-            squares[{{ turn }}] += real * add_dot(dot(input[0], input[0]), input[1], input[1]);
-            let low = input[0] * next_weights[0];
-            let high = input[1] * next_weights[1];
-            let peaks = max(abs(low), abs(high));
-            let peak = strided_max(max(max(peaks.x, peaks.y), max(peaks.z, max(peaks.w, 1e-20))), 1u, 4u);
-            let total = strided_sum(dot(low + high, vec4(1.0)), 1u, 4u);
-            staged[place * CREW_OCTETS + {{ 8 * turn }}u + thread % 8u] = zip_octet(low * (PEAK / peak), high * (PEAK / peak));
-            run_factors[(place * TURNS + {{ turn }}u) * 2u + half] = real * vec2(peak / PEAK, total);
-        }
+        let input{{ turn }} = next_inputs[{{ turn }}];
+        squares[{{ turn }}] += real * add_dot(dot(input{{ turn }}[0], input{{ turn }}[0]), input{{ turn }}[1], input{{ turn }}[1]);
+        let low{{ turn }} = input{{ turn }}[0] * next_weights[0];
+        let high{{ turn }} = input{{ turn }}[1] * next_weights[1];
+        let peaks{{ turn }} = max(abs(low{{ turn }}), abs(high{{ turn }}));
+        var peak{{ turn }} = max(max(peaks{{ turn }}.x, peaks{{ turn }}.y), max(peaks{{ turn }}.z, max(peaks{{ turn }}.w, 1e-20)));
+        var total{{ turn }} = dot(low{{ turn }} + high{{ turn }}, vec4(1.0));
+{% endfor %}
+{% call(bit) levels(1, 4) %}
+    {% for turn in turns %}
+        peak{{ turn }} = max(peak{{ turn }}, subgroupShuffleXor(peak{{ turn }}, {{ bit }}));
+        total{{ turn }} += subgroupShuffleXor(total{{ turn }}, {{ bit }});
+    {% endfor %}
+{% endcall %}
+{% for turn in turns %}
+        staged[place * CREW_OCTETS + {{ 8 * turn }}u + thread % 8u] = zip_octet(low{{ turn }} * (PEAK / peak{{ turn }}), high{{ turn }} * (PEAK / peak{{ turn }}));
+        run_factors[(place * TURNS + {{ turn }}u) * 2u + half] = real * vec2(peak{{ turn }} / PEAK, total{{ turn }});
 {% endfor %}
         let runs = next_runs;
         if first + CREWS < args.runs {
 {{ prefetch("(first + CREWS)") }}
         }
-        workgroupBarrier();
+        // A crew reads only what it wrote.
+        subgroupBarrier();
 
         var dots = array<array<vec2<f16>, BANDS>, TOKENS>();
 {% for octet in range(4) %}

@@ -13,6 +13,7 @@
 {{ tiles.operands("inputs", tokens, depth) }}
 {{ tiles.operands("weights", rows, depth) }}
 {% set token_tiles = tokens // token_teams // tile %}
+{% set pitch = token_teams * tile %}
 {% set row_tiles = rows // row_teams // tile %}
 {% set input_turns = (tokens * depth // 8 + threads - 1) // threads %}
 {% set weight_turns = (rows * depth // 32 + threads - 1) // threads %}
@@ -26,6 +27,9 @@ const RUNS = DEPTH / 32u;
 
 // One tile for each team.
 var<workgroup> results: array<f32, THREADS / LANES * TILE * TILE>;
+
+// For each token: its row, where its outputs start, and the bits of its factor.
+var<workgroup> items: array<vec3<u32>, TOKENS>;
 
 struct Batch {
     matrix: u32,
@@ -50,18 +54,25 @@ fn packed_row(item: vec2<u32>) -> u32 {
 
 // Threads cannot reach into a tile, so the epilogue goes through workgroup memory.
 fn emit_tile(batch: Batch, first_token: u32, first_row: u32, thread: u32, sums: Sums) {
+    const TURNS = TILE * TILE / STACK / LANES;
     let start = thread / LANES * TILE * TILE;
-    workgroupBarrier();
+    subgroupBarrier();
     results_store(start, TILE, thread % LANES, sums);
-    workgroupBarrier();
-    for (var turn = 0u; turn < trips(TILE * TILE / STACK / LANES); turn++) {
-        let index = (turn * LANES + thread % LANES) * STACK;
-        let token = first_token + index / TILE;
-        let held_output = (first_row + index % TILE) / STACK;
+    subgroupBarrier();
+    let first_index = thread % LANES * STACK;
+    let held_output = (first_row + first_index % TILE) / STACK;
+    // All loads come before the first store, so that they are in flight together.
+    var outcomes: array<f32, TURNS>;
+    for (var turn = 0u; turn < trips(TURNS); turn++) {
+        let index = turn * LANES * STACK + first_index;
+        let item = items[first_token + index / TILE];
+        let pair = vec2(results[start + index], results[start + index + STACK - 1u]);
+        outcomes[turn] = outcome(item.x, batch.matrix, min(held_output, args.outputs - 1u), pair * bitcast<f32>(item.z));
+    }
+    for (var turn = 0u; turn < trips(TURNS); turn++) {
+        let token = first_token + (turn * LANES * STACK + first_index) / TILE;
         if batch.first + token < batch.end && held_output < args.outputs {
-            let item = item_of(batch, token);
-            let pair = vec2(results[start + index], results[start + index + STACK - 1u]);
-            emit(item.x, item.y, batch.matrix, held_output, pair * factors[packed_row(item)]);
+            output[items[token].y + held_output] = outcomes[turn];
         }
     }
 }
@@ -102,9 +113,15 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var next_run{{ turn }}: Run;
 {% endfor %}
 {{ prefetch("first_step") }}
+    for (var token = thread; token < TOKENS; token += THREADS) {
+        let item = item_of(batch, token);
+        items[token] = vec3(item.x, output_start(item.x, item.y), bitcast<u32>(factors[packed_row(item)]));
+    }
+    // Tiles past the batch's end are skipped. Teams take turns at tiles, so they share what is left.
+    let count = batch.end - batch.first;
 
     let lane = thread % LANES;
-    let team_token = thread / LANES / ROW_TEAMS * (TOKENS / TOKEN_TEAMS);
+    let team_token = thread / LANES / ROW_TEAMS * TILE;
     let team_row = thread / LANES % ROW_TEAMS * (ROWS / ROW_TEAMS);
 {% for i in range(token_tiles) %}
     {% for j in range(row_tiles) %}
@@ -125,17 +142,21 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         workgroupBarrier();
         let next_step = min(step + 1u, end_step - 1u);
 {{ prefetch("next_step") }}
-{% call(_) repeat("column", depth, tile) %}
-    {% for j in range(row_tiles) %}
-            let right{{ j }} = weights_right_transposed(team_row + {{ j * tile }}u, column, lane);
-    {% endfor %}
-    {% for i in range(token_tiles) %}
-            let left{{ i }} = inputs_left(team_token + {{ i * tile }}u, column, lane);
+{% for used in range(token_tiles, 0, -1) if routed or used == token_tiles %}
+        {{ "if %du < count" | format((used - 1) * pitch) if routed and used > 1 else "" }} {
+    {% call(_) repeat("column", depth, tile) %}
         {% for j in range(row_tiles) %}
-            sums{{ i }}_{{ j }} = multiply_add(left{{ i }}, right{{ j }}, sums{{ i }}_{{ j }});
+            let right{{ j }} = weights_right_transposed(team_row + {{ j * tile }}u, column, lane);
         {% endfor %}
-    {% endfor %}
-{% endcall %}
+        {% for i in range(used) %}
+            let left{{ i }} = inputs_left(team_token + {{ i * pitch }}u, column, lane);
+            {% for j in range(row_tiles) %}
+            sums{{ i }}_{{ j }} = multiply_add(left{{ i }}, right{{ j }}, sums{{ i }}_{{ j }});
+            {% endfor %}
+        {% endfor %}
+    {% endcall %}
+        }{{ " else" if routed and used > 1 else "" }}
+{% endfor %}
         workgroupBarrier();
     }
 
@@ -146,15 +167,17 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let start = (group.z * tokens + batch.first + team_token) * args.partial_stride + first_row;
     {% for i in range(token_tiles) %}
         {% for j in range(row_tiles) %}
-        partials_store(start + {{ i * tile }}u * args.partial_stride + {{ j * tile }}u, args.partial_stride, lane, sums{{ i }}_{{ j }});
+        partials_store(start + {{ i * pitch }}u * args.partial_stride + {{ j * tile }}u, args.partial_stride, lane, sums{{ i }}_{{ j }});
         {% endfor %}
     {% endfor %}
         return;
     }
 {% endif %}
 {% for i in range(token_tiles) %}
+    if {{ i * pitch }}u < count {
     {% for j in range(row_tiles) %}
-    emit_tile(batch, team_token + {{ i * tile }}u, first_row + {{ j * tile }}u, thread, sums{{ i }}_{{ j }});
+        emit_tile(batch, team_token + {{ i * pitch }}u, first_row + {{ j * tile }}u, thread, sums{{ i }}_{{ j }});
     {% endfor %}
+    }
 {% endfor %}
 }

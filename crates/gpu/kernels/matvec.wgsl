@@ -3,6 +3,7 @@
 // Each thread of a crew fetches one quad of the crew's run of the input, and they share them through
 // workgroup memory. A thread loads its next runs and quads before it uses the last.
 // Grid: bands, tokens, slots.
+{% from "include/loops.wgsl" import levels %}
 {% include "include/matvec_rows.wgsl" %}
 
 // The padding puts the crews of a team on different memory banks.
@@ -10,7 +11,7 @@ const CREW_QUADS = TOKENS * 8u + 1u;
 var<workgroup> staged: array<vec4<f32>, CREWS * CREW_QUADS>;
 
 {% macro prefetch(first) %}
-    next_weights = norm_weights({{ first }} * 8u + thread);
+    next_weights = input_weights(group, {{ first }} * 8u + thread);
 {% for token in range(tokens) %}
     next_inputs[{{ token }}] = load_input(group, {{ token }}u, {{ first }} * 8u + thread);
 {% endfor %}
@@ -32,7 +33,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var sums: Sums;
     var squares: array<f32, TOKENS>;
 
-    for (var first = 0u; first < args.runs; first += CREWS) {
+    for (var first = 0u; first < all_runs(); first += CREWS) {
 {% for token in range(tokens) %}
         let input{{ token }} = within_columns(next_inputs[{{ token }}], first * 8u + thread);
         squares[{{ token }}] = add_dot(squares[{{ token }}], input{{ token }}, input{{ token }});
@@ -40,14 +41,20 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         staged[crew + {{ 8 * token }}u + thread % 8u] = weighted{{ token }};
     {% if decoder == "affine" %}
         // A run's offset applies to the sum of its inputs.
-        let total{{ token }} = strided_sum(dot(weighted{{ token }}, vec4(1.0)), 1u, 8u);
+        var total{{ token }} = dot(weighted{{ token }}, vec4(1.0));
     {% endif %}
 {% endfor %}
         let runs = next_runs;
-        if first + CREWS < args.runs {
+        if first + CREWS < all_runs() {
 {{ prefetch("(first + CREWS)") }}
         }
-        workgroupBarrier();
+{% call(bit) levels(1, 8) %}
+    {% for token in range(tokens) if decoder == "affine" %}
+        total{{ token }} += subgroupShuffleXor(total{{ token }}, {{ bit }});
+    {% endfor %}
+{% endcall %}
+        // A crew reads only what it wrote.
+        subgroupBarrier();
 
         var dots = Sums();
 {% for quad in range(8) %}
@@ -72,11 +79,16 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         {% endif %}
     {% endfor %}
 {% endfor %}
-        workgroupBarrier();
+        subgroupBarrier();
     }
 
+{% call(bit) levels(1, lanes) %}
+    {% for token in range(tokens) if normed %}
+    squares[{{ token }}] += subgroupShuffleXor(squares[{{ token }}], {{ bit }});
+    {% endfor %}
+{% endcall %}
 {% for token in range(tokens) if normed %}
-    team_squares[thread / LANES * TOKENS + {{ token }}u] = team_sum(squares[{{ token }}]);
+    team_squares[thread / LANES * TOKENS + {{ token }}u] = squares[{{ token }}];
 {% endfor %}
     finish(group, matrix, thread, sums);
 }

@@ -1,4 +1,6 @@
 // An RMS or layer norm with its gate and residual, one workgroup for each group of columns.
+//
+// A thread holds `TURNS` columns, and loads all that they need before the first sum.
 // Grid: groups, rows.
 {% include "include/reduce.wgsl" %}
 {% include "include/activation.wgsl" %}
@@ -7,34 +9,29 @@
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = group.y;
     let first = group.x * args.group;
-    var mean = 0.0;
-{% if centred %}
-    for (var index = thread; index < args.group; index += THREADS) {
-        mean += input_at(row, first + index);
+    var inputs: array<f32, TURNS>;
+    var gains: array<f32, TURNS>;
+    var offsets: array<f32, TURNS>;
+    var sum = 0.0;
+    for (var turn = 0u; turn < trips(TURNS); turn++) {
+        let index = min(turn * THREADS + thread, args.group - 1u);
+        inputs[turn] = input_at(row, first + index);
+        sum += select(0.0, inputs[turn], turn * THREADS + thread < args.group);
+        let gating = {{ "gate_at(row, first + index) * sigmoid(gate_at(row, first + index))" if gate else "1.0" }};
+        gains[turn] = gating{% if weight %} * weight_at(index){% endif %};
+        offsets[turn] = {{ "gating * bias_at(index)" if bias else "0.0" }}{% if residual %} + residual_at(row, first + index){% endif %};
     }
-    mean = workgroup_sum(mean, thread) / f32(args.group);
-{% endif %}
+    let mean = {{ "workgroup_sum(sum, thread) / f32(args.group)" if centred else "0.0" }};
     var squares = 0.0;
-    for (var index = thread; index < args.group; index += THREADS) {
-        let x = input_at(row, first + index) - mean;
-        squares += x * x;
+    for (var turn = 0u; turn < trips(TURNS); turn++) {
+        inputs[turn] = select(0.0, inputs[turn] - mean, turn * THREADS + thread < args.group);
+        squares += inputs[turn] * inputs[turn];
     }
     let factor = inverseSqrt(workgroup_sum(squares, thread) / f32(args.group) + args.eps);
-    for (var index = thread; index < args.group; index += THREADS) {
-        let column = first + index;
-        var x = (input_at(row, column) - mean) * factor;
-{% if weight %}
-        x *= weight_at(index);
-{% endif %}
-{% if bias %}
-        x += bias_at(index);
-{% endif %}
-{% if gate %}
-        x *= gate_at(row, column) * sigmoid(gate_at(row, column));
-{% endif %}
-{% if residual %}
-        x += residual_at(row, column);
-{% endif %}
-        output[row * args.output_stride + column] = args.scale * x;
+    for (var turn = 0u; turn < trips(TURNS); turn++) {
+        if turn * THREADS + thread < args.group {
+            let result = inputs[turn] * factor * gains[turn] + offsets[turn];
+            output[row * args.output_stride + first + turn * THREADS + thread] = args.scale * result;
+        }
     }
 }

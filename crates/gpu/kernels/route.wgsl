@@ -98,6 +98,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let expert = winners[slot];
         output[row * args.output_stride + slot] = f32(expert);
         let weight = scores[expert] * scale{% if expert_scales %} * expert_scales_at(expert){% endif %};
-        output[row * args.output_stride + CHOSEN + slot] = weight;
+        output[row * args.output_stride + SLOTS + slot] = weight;
     }
+{% if slots > chosen %}
+    output[row * args.output_stride + CHOSEN] = f32(EXPERTS);
+    output[row * args.output_stride + SLOTS + CHOSEN] = {{ "sigmoid(shared_gate_at(row, 0u))" if shared_gate else "1.0" }};
+{% endif %}
 }

@@ -9,7 +9,7 @@
 //
 // With a `key` operand it can first store the step's own tokens, which saves a dispatch.
 // Grid: rows of a sequence, their queries and splits; cache heads; sequences.
-{% from "include/loops.wgsl" import repeat %}
+{% from "include/loops.wgsl" import levels, repeat %}
 {% import "include/heads.wgsl" as heads %}
 {% include "include/reduce.wgsl" %}
 {% include "include/step.wgsl" %}
@@ -25,7 +25,7 @@
 {% set key_turns = block * parts // lanes %}
 {% set key_share = (width // 32 + parts - 1) // parts %}
 {% set value_turns = block * spread // lanes %}
-{% set value_share = (width // 8 + spread - 1) // spread %}
+{% set value_share = (value_width // 8 + spread - 1) // spread %}
 
 const TEAMS = THREADS / LANES;
 const QUERY_BLOCKS = (GROUP + QUERIES - 1u) / QUERIES;
@@ -40,7 +40,7 @@ const VALUE_SHARE = {{ value_share }}u;
 var<workgroup> staged_queries: array<vec4<f32>, QUERIES * GROUPS * 9u>;
 // Each team's reference score and total weight for a query, and its results for `MERGED` queries.
 var<workgroup> team_softmax: array<vec2<f32>, QUERIES * TEAMS>;
-var<workgroup> team_results: array<vec4<f32>, MERGED * TEAMS * WIDTH / 4u>;
+var<workgroup> team_results: array<vec4<f32>, MERGED * TEAMS * VALUE_WIDTH / 4u>;
 
 // Past the end of the group, its last query is done again.
 fn head_of(group: vec3<u32>, query: u32) -> u32 {
@@ -75,17 +75,17 @@ fn finish_query(sequence: Sequence, own_row: u32, head: u32, split: u32, query: 
         let softmax = team_softmax[query * TEAMS + team];
         let weight = exp2(max(softmax.x - reference, -120.0));
         total += weight * softmax.y;
-        for (var index = 0u; index < trips(SHARE); index++) {
-            results[index] += weight * team_results[((query % MERGED * TEAMS + team) * WIDTH + index * LANES + lane) / 4u][lane % 4u];
+        for (var index = 0u; index < trips(VALUE_WIDTH / LANES); index++) {
+            results[index] += weight * team_results[((query % MERGED * TEAMS + team) * VALUE_WIDTH + index * LANES + lane) / 4u][lane % 4u];
         }
     }
     if args.splits > 1u {
         let at = partial_at(sequence, own_row, head, split);
-        for (var index = 0u; index < trips(SHARE); index++) {
+        for (var index = 0u; index < trips(VALUE_WIDTH / LANES); index++) {
             partials[at + index * LANES + lane] = results[index];
         }
         if lane < 2u {
-            partials[at + WIDTH + lane] = select(total, reference, lane == 0u);
+            partials[at + VALUE_WIDTH + lane] = select(total, reference, lane == 0u);
         }
         return;
     }
@@ -118,7 +118,7 @@ fn finish_query(sequence: Sequence, own_row: u32, head: u32, split: u32, query: 
 {% call(_) repeat("turn", value_turns) %}
     let start = subgroupShuffle(starts[turn * SLOTS / ACROSS], first_slot + turn * SLOTS % ACROSS);
     {% call(_) repeat("share", value_share) %}
-    values[turn][share] = load_value_octet(start, min(share * SPREAD + lane / SLOTS, WIDTH / 8u - 1u));
+    values[turn][share] = load_value_octet(start, min(share * SPREAD + lane / SLOTS, VALUE_WIDTH / 8u - 1u));
     {% endcall %}
 {% endcall %}
 {% endmacro %}
@@ -199,20 +199,35 @@ fn main(
         }
 
         // The scores become weights.
-{% call(_) repeat("query", queries) %}
-        var peak = references[query];
-    {% for turn in range(key_turns) %}
+{% call(bit) levels(lanes // parts, lanes) %}
+    {% call(_) repeat("query", queries) %}
+        {% for turn in range(key_turns) %}
+        scores[query][{{ turn }}] += subgroupShuffleXor(scores[query][{{ turn }}], {{ bit }});
+        {% endfor %}
+    {% endcall %}
+{% endcall %}
+{% for turn in range(key_turns) %}
         let seen{{ turn }} = first + {{ turn }}u * ACROSS + lane % ACROSS - range.x < range.y - range.x;
-        let product{{ turn }} = strided_sum(scores[query][{{ turn }}], ACROSS, LANES);
-        let score{{ turn }} = {{ ("soft_cap(product%d, SCORE_CAP)" if score_cap else "product%d") | format(turn) }} * LOG2_E;
-        peak = max(peak, select(LOWEST, score{{ turn }}, seen{{ turn }}));
+{% endfor %}
+        var peaks = references;
+{% call(_) repeat("query", queries) %}
+    {% for turn in range(key_turns) %}
+        scores[query][{{ turn }}] = {{ ("soft_cap(scores[query][%d], SCORE_CAP)" if score_cap else "scores[query][%d]") | format(turn) }} * LOG2_E;
+        peaks[query] = max(peaks[query], select(LOWEST, scores[query][{{ turn }}], seen{{ turn }}));
     {% endfor %}
-        peak = strided_max(peak, 1u, ACROSS);
+{% endcall %}
+{% call(bit) levels(1, lanes // parts) %}
+    {% call(_) repeat("query", queries) %}
+        peaks[query] = max(peaks[query], subgroupShuffleXor(peaks[query], {{ bit }}));
+    {% endcall %}
+{% endcall %}
+{% call(_) repeat("query", queries) %}
+        let peak = peaks[query];
         let factor = exp2(max(references[query] - peak, -120.0));
         references[query] = peak;
         totals[query] *= factor;
     {% for turn in range(key_turns) %}
-        scores[query][{{ turn }}] = select(0.0, exp2(clamp(score{{ turn }} - peak, -120.0, 0.0)), seen{{ turn }});
+        scores[query][{{ turn }}] = select(0.0, exp2(clamp(scores[query][{{ turn }}] - peak, -120.0, 0.0)), seen{{ turn }});
         totals[query] += scores[query][{{ turn }}];
     {% endfor %}
     {% call(_) repeat("share", value_share) %}
@@ -239,19 +254,31 @@ fn main(
         }
     }
 
+{% call(bit) levels(1, lanes // parts) %}
+    {% call(_) repeat("query", queries) %}
+    totals[query] += subgroupShuffleXor(totals[query], {{ bit }});
+    {% endcall %}
+{% endcall %}
+{% call(bit) levels(1, lanes // spread) %}
+    {% call(_) repeat("query", queries) %}
+        {% call(_) repeat("index", 2 * value_share) %}
+    let own = results[query][index / 2u][index % 2u];
+    results[query][index / 2u][index % 2u] = own + vec4({% for part in "xyzw" %}subgroupShuffleXor(own.{{ part }}, {{ bit }}), {% endfor %});
+        {% endcall %}
+    {% endcall %}
+{% endcall %}
 {% call(_) repeat("first_query", queries, merged) %}
     if first_query > 0u {
         workgroupBarrier();
     }
     {% call(_) repeat("place", merged) %}
         let query = min(first_query + place, QUERIES - 1u);
-        team_softmax[query * TEAMS + team] = vec2(references[query], strided_sum(totals[query], 1u, ACROSS));
+        team_softmax[query * TEAMS + team] = vec2(references[query], totals[query]);
         {% call(_) repeat("index", 2 * value_share) %}
-        let own = results[query][index / 2u][index % 2u];
-        let quad = vec4({% for part in "xyzw" %}strided_sum(own.{{ part }}, 1u, SLOTS), {% endfor %});
+        let quad = results[query][index / 2u][index % 2u];
         let octet = index / 2u * SPREAD + lane / SLOTS;
-        if lane % SLOTS == 0u && octet < WIDTH / 8u {
-            team_results[(place * TEAMS + team) * (WIDTH / 4u) + 2u * octet + index % 2u] = quad;
+        if lane % SLOTS == 0u && octet < VALUE_WIDTH / 8u {
+            team_results[(place * TEAMS + team) * (VALUE_WIDTH / 4u) + 2u * octet + index % 2u] = quad;
         }
         {% endcall %}
     {% endcall %}

@@ -8,8 +8,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use wgpu::{BufferUsages, DeviceType, ErrorFilter, Features};
 
-const REQUIRED: Features =
-    Features::SHADER_F16.union(Features::SUBGROUP).union(Features::IMMEDIATES);
+const REQUIRED: Features = Features::SHADER_F16
+    .union(Features::SUBGROUP)
+    .union(Features::SUBGROUP_BARRIER)
+    .union(Features::IMMEDIATES);
 const WANTED: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
     .union(Features::COMPUTE_PIPELINE_SUBGROUP_SIZE)
     .union(Features::TIMESTAMP_QUERY);

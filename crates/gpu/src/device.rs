@@ -6,21 +6,25 @@ use crate::options::{GpuOptions, SelfTest};
 use crate::parallel::lock;
 use crate::pipelines::{Fault, Pipeline, Pipelines};
 use crate::plan::{Job, Plan};
-use crate::registry::{Optional, Registry};
+use crate::registry::{Optional, Registry, Tuning};
 use crate::selftest::{self, Failure, Loaded, Passed};
 use crate::shader::Templates;
+use crate::tune::store::Key;
 use crate::{hardware, peak};
 use kiln_program::{
     Backend, Capacity, Costs, Device, DeviceMemory, Error, Limits, LoadProgress, Network, Peak,
     Result,
 };
-use std::sync::Mutex;
+use std::path::PathBuf;
+use std::sync::{Mutex, Once};
 
 pub struct GpuDevice {
     pub(crate) context: Context,
-    /// Before any fallback.
+    /// With the built-in table, and before any fallback.
     pub(crate) registry: Registry,
-    pipelines: Pipelines,
+    /// It replaces that table until a kernel fails.
+    tuned: Mutex<Option<Tuning>>,
+    pub(crate) pipelines: Pipelines,
     self_test: SelfTest,
     /// The optional kernels that were given up, and why.
     pub(crate) fallbacks: Mutex<Vec<(Optional, Fault)>>,
@@ -48,7 +52,9 @@ impl GpuDevice {
         if let Some(json) = &options.tuning {
             registry.tuning = registry.tuning.with_overrides(json, registry.lanes)?;
         }
+        let read = |folder: &PathBuf| Key::of(&context).read(folder, registry.lanes);
         Ok(Self {
+            tuned: Mutex::new(options.tuned.as_ref().and_then(read)),
             pipelines: Pipelines::new(context.clone(), templates, options.shaders, registry.lanes),
             context,
             registry,
@@ -60,8 +66,15 @@ impl GpuDevice {
     /// The registry without the kernels that have failed.
     pub(crate) fn working_registry(&self) -> Registry {
         let mut registry = self.registry.clone();
+        registry.tuning = lock(&self.tuned).clone().unwrap_or(registry.tuning);
         registry.disabled.extend(lock(&self.fallbacks).iter().map(|(optional, _)| optional));
         registry
+    }
+
+    /// Returns whether there was a tuned table to give up.
+    fn give_up_tuned(&self, cause: &dyn std::fmt::Display) -> bool {
+        let tuned = lock(&self.tuned).take();
+        tuned.inspect(|_| tracing::warn!("using the built-in tuning table: {cause}")).is_some()
     }
 
     pub(crate) fn load_probe(&self, job: Job, plan: Plan, capacity: &Capacity) -> Loaded {
@@ -80,7 +93,10 @@ impl GpuDevice {
         loop {
             let registry = self.working_registry();
             let job = Job::new(network, limits, &registry);
-            let plan = Plan::new(job)?;
+            let plan = match Plan::new(job) {
+                Err(error) if self.give_up_tuned(&error) => continue,
+                plan => plan?,
+            };
             let attempt = || {
                 let pipelines = self.pipelines.get(&plan.variants, progress)?;
                 let load =
@@ -97,6 +113,9 @@ impl GpuDevice {
                 Err(Failure::Other(error)) => return Err(error),
             };
             self.context.check()?;
+            if self.give_up_tuned(&fault) {
+                continue;
+            }
             let Some(&optional) = fault.relies_on.first().filter(|_| self_test == SelfTest::Run)
             else {
                 return Err(Error::Unsupported(format!("{fault}, and has no plainer variant")));
@@ -126,10 +145,15 @@ impl Device for GpuDevice {
             let job = Job::new(network, limits, registry);
             Plan::new(job).map(|plan| plan.costs(job))
         };
-        // The self-test may yet take the fusion away, and the norms then need buffers of their own.
+        // The self-test may yet take the table and fusions away, and their ops then need buffers of their own.
         let mut registry = self.working_registry();
-        let first = costs(&registry)?;
-        registry.disabled.insert(Optional::FusedNorm);
+        let first = costs(&registry).or_else(|_| costs(&self.registry))?;
+        registry.tuning = self.registry.tuning.clone();
+        registry.disabled.extend([
+            Optional::FusedNorm,
+            Optional::FusedCombine,
+            Optional::FusedDelta,
+        ]);
         Ok(Costs { activations: first.activations.max(costs(&registry)?.activations), ..first })
     }
 
@@ -153,6 +177,11 @@ impl Device for GpuDevice {
             tiles(Optional::CooperativeMatmul),
             tiles(Optional::CooperativeAttention),
         );
+        if lock(&self.tuned).is_none() {
+            static MENTION: Once = Once::new();
+            MENTION
+                .call_once(|| tracing::info!("`kiln tune` finds the fastest kernels for this GPU"));
+        }
         let job = Job::new(network, limits, &registry);
         Ok(Box::new(Gpu::load(&self.context, job, plan, &pipelines, capacity, progress)?))
     }

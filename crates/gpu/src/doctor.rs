@@ -69,7 +69,8 @@ impl GpuDevice {
 
     fn device_lines(&self) -> Vec<String> {
         let info = self.context.adapter.get_info();
-        let Registry { lanes, workgroup_bytes, binding_bytes, tuning, .. } = &self.registry;
+        let Registry { lanes, workgroup_bytes, binding_bytes, tuning, .. } =
+            &self.working_registry();
         let tile = self.registry.cooperative_tile;
         let mebibytes = |bytes: u64| format!("{} MiB", bytes >> 20);
         let memory = match self.memory() {

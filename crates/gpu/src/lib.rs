@@ -25,6 +25,7 @@ mod staging;
 mod tables;
 #[cfg(test)]
 mod tests;
+pub mod tune;
 mod weights;
 
 pub use device::GpuDevice;

@@ -1,5 +1,7 @@
 //! What a user can choose about the GPU backend.
 
+use std::path::PathBuf;
+
 #[derive(Clone, Debug, Default)]
 pub struct GpuOptions {
     pub adapters: Adapters,
@@ -10,6 +12,8 @@ pub struct GpuOptions {
     pub self_test: SelfTest,
     /// A JSON object whose fields replace those of the device's tuning table.
     pub tuning: Option<String>,
+    /// The folder in which tuning leaves its tables.
+    pub tuned: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -106,6 +106,7 @@ fn experts(p: &mut Builder, x: Value) -> Result<Value> {
         normalize: true,
         scale: 1.0,
         expert_scales: None,
+        shared: None,
     })?;
     let projection = Projection {
         main: matrix(EXPERTS * HEAD, WIDTH)?.into(),

@@ -13,7 +13,8 @@ macro_rules! sources {
 }
 
 pub const SOURCES: &[(&str, &str)] = &sources! {
-    "attention" "carry" "combine" "convolution" "delta" "elementwise" "embed" "finish_matmul"
+    "attention" "carry" "chunked_delta" "combine" "convolution" "delta" "elementwise" "embed"
+    "finish_matmul" "include/delta_inputs"
     "formats/affine" "formats/codebook" "formats/float" "formats/ggml" "formats/half_runs"
     "formats/microscaled" "gather_rows" "group_experts"
     "half_matvec" "include/activation" "include/cache" "include/cache_read" "include/cache_write"

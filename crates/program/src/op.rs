@@ -262,6 +262,25 @@ pub struct Route {
     /// Multiplies each weight at the end, as does the expert's entry of `expert_scales`.
     pub scale: f32,
     pub expert_scales: Option<Vector>,
+    /// One more expert, behind those that have logits, which every row takes after its chosen ones.
+    pub shared: Option<SharedExpert>,
+}
+
+impl Route {
+    /// The experts that a row takes.
+    pub fn slots(&self) -> usize {
+        self.chosen + usize::from(self.shared.is_some())
+    }
+
+    pub fn shared_gate(&self) -> Option<Value> {
+        self.shared.and_then(|shared| shared.gate)
+    }
+}
+
+/// Its weight is the sigmoid of `gate`, which is one column, or else 1.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedExpert {
+    pub gate: Option<Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -414,7 +433,7 @@ impl Op {
             Self::StoreKv(op) => all(&[Some(op.key), op.value]),
             Self::Attention(op) => all(&[Some(op.query), op.gate]),
             Self::HeadLinear(op) => vec![op.input],
-            Self::Route(op) => vec![op.logits],
+            Self::Route(op) => all(&[Some(op.logits), op.shared_gate()]),
             Self::ExpertLinear(op) => vec![op.input, op.routing],
             Self::Combine(op) => {
                 all(&[Some(op.input), Some(op.routing), op.shared, op.shared_gate, op.residual])

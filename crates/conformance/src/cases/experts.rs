@@ -3,7 +3,9 @@
 use super::{AFFINE4, Table, biased, formats, matrix, sensitivity_of};
 use crate::rig::{Rig, misaligned};
 use crate::{Sensitivity, Size, Trial};
-use kiln_program::op::{Combine, ExpertGroups, ExpertLinear, Projection, Route, Scoring};
+use kiln_program::op::{
+    Combine, ExpertGroups, ExpertLinear, Projection, Route, Scoring, SharedExpert,
+};
 use kiln_program::{Activation, Format, NetworkBuilder, Random, Result, Space, Value};
 
 #[derive(Clone, Copy)]
@@ -49,6 +51,7 @@ pub fn top(logits: Value, chosen: usize) -> Route {
         normalize: true,
         scale: 1.0,
         expert_scales: None,
+        shared: None,
     }
 }
 
@@ -59,15 +62,17 @@ fn routes(experts: usize, chosen: usize) -> Result<Trial> {
     let plain = top(misaligned(p, experts), chosen);
     let groups = |ranked_by| Some(ExpertGroups { count: 4, kept: 2, ranked_by });
     let selection_bias = Some(random.vector(experts, 0.0, 0.2));
+    let (gate, shared) = (Some(misaligned(p, 1)), Some(SharedExpert { gate: None }));
     for op in [
         plain.clone(),
+        Route { shared: Some(SharedExpert { gate }), ..plain.clone() },
         Route { expert_scales: Some(random.vector(experts, 1.0, 0.3)), ..plain.clone() },
-        Route { normalize: false, scale: 16.0, groups: groups(1), ..plain.clone() },
+        Route { normalize: false, scale: 16.0, groups: groups(1), shared, ..plain.clone() },
         Route { scoring: Scoring::Sigmoid, selection_bias, scale: 2.5, groups: groups(2), ..plain },
     ] {
-        let routing = p.push(op)?;
-        p.keep(routing.columns(0, chosen));
-        p.keep(routing.columns(chosen, chosen));
+        let (slots, routing) = (op.slots(), p.push(op)?);
+        p.keep(routing.columns(0, slots));
+        p.keep(routing.columns(slots, slots));
     }
     let mut trial = Rig::plain(network, &[33, 1, 1], 1.5);
     trial.steps[2].1.inputs[0].fill(0.25);
@@ -88,13 +93,19 @@ fn layer(format: Format, shape: Shape, row_counts: &[usize]) -> Result<Trial> {
         activation: Activation::Silu,
     };
     let up = p.expert_linear(ExpertLinear { input, routing, experts, projection: gated })?;
-    let projection = biased("down", [experts * width, inner], format)?.into();
-    let down = p.expert_linear(ExpertLinear { input: hidden, routing, experts, projection })?;
-    let bare = Combine { input: down, routing, shared: None, shared_gate: None, residual: None };
+    p.keep(up);
     let (shared, shared_gate) = (Some(misaligned(p, width)), Some(misaligned(p, 1)));
-    let full = Combine { shared, shared_gate, residual: Some(input), ..bare.clone() };
-    for output in [up, p.push(bare)?, p.push(full)?] {
-        p.keep(output);
+    let down = biased("down", [experts * width, inner], format)?;
+    // Each sum is the only reader of its product, as in a model, where a backend may fuse the two.
+    for (down, [shared, shared_gate, residual]) in [
+        (down.weight.clone().into(), [None, None, Some(input)]),
+        (down, [shared, shared_gate, None]),
+    ] {
+        let projection = Projection::from(down);
+        let input =
+            p.expert_linear(ExpertLinear { input: hidden, routing, experts, projection })?;
+        let sum = p.push(Combine { input, routing, shared, shared_gate, residual })?;
+        p.keep(sum);
     }
     let mut trial = Rig::plain(network, row_counts, 1.0);
     // In the largest step one expert serves every row, and another none.

@@ -108,6 +108,7 @@ fn after_norm(format: Format) -> Result<Trial> {
     let p = &mut network.decoder();
     let input = p.input(Space::Step, 192);
     let rms = Norm::rms(input, Random::new(2).vector(192, 1.0, 0.3), 1e-6);
+    let rms = Norm { scale: 0.5, ..rms };
     let bias = Some(Random::new(3).vector(192, 0.0, 0.5));
     let layer = Norm { kind: NormKind::Layer, bias, ..rms.clone() };
     let weight = matrix("weight", [192, 192], format)?;

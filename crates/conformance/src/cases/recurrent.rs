@@ -3,7 +3,7 @@
 use super::Table;
 use crate::rig::{Rig, misaligned, span};
 use crate::{Sensitivity, Size, Trial};
-use kiln_program::op::{CausalConvolution, GatedDelta};
+use kiln_program::op::{CausalConvolution, GatedDelta, Norm};
 use kiln_program::{Activation, NetworkBuilder, Random, Recurrence, Result, SlotId, Space, State};
 
 pub fn add(table: &mut Table) {
@@ -14,7 +14,7 @@ pub fn add(table: &mut Table) {
     for (size, key_heads, value_heads, key_width, value_width, prompt) in [
         (Size::Small, 2, 6, 64, 128, 70),
         (Size::Small, 1, 2, 128, 64, 70),
-        (Size::Small, 3, 3, 32, 24, 20),
+        (Size::Small, 3, 3, 32, 14, 20),
         (Size::Real, 16, 32, 128, 128, 130),
         (Size::Huge, 16, 32, 128, 128, 2048),
     ] {
@@ -63,7 +63,13 @@ fn delta(heads: [usize; 2], widths: [usize; 2], prompt: usize, tiled: bool) -> R
         decay_bias: random.vector(value_heads, -1.0, 1.0),
         tiled,
     };
-    let output = p.push(op)?;
+    let output = p.push(op.clone())?;
+    p.keep(output);
+    // Again with the gated norm that follows it in a model, where a backend may fuse the two.
+    let state = p.state(State::Delta { key_heads, value_heads, key_width, value_width });
+    let (gate, weight) = (Some(misaligned(p, values)), random.vector(value_width, 1.0, 0.3));
+    let norm = Norm::rms(p.push(GatedDelta { state, ..op })?, weight, 1e-6);
+    let output = p.push(Norm { group: value_width, gate, ..norm })?;
     p.keep(output);
     Ok(history(network, prompt))
 }

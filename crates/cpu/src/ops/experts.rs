@@ -20,7 +20,8 @@ pub fn route_scratch(op: &Route) -> usize {
 
 pub fn route(pass: &Pass, op: &Route, threads: &mut Threads, out: &mut [f32]) {
     let (kernels, logits) = (pass.kernels, pass.rows(op.logits));
-    threads.for_rows(out, 2 * op.chosen, &|row, out, scratch| {
+    let gate = pass.optional(op.shared_gate());
+    threads.for_rows(out, 2 * op.slots(), &|row, out, scratch| {
         let [scores, merits, ranks] = carve(scratch, scratch_parts(op));
         scores[..logits.width].copy_from_slice(logits.row(row));
         match op.scoring {
@@ -38,7 +39,13 @@ pub fn route(pass: &Pass, op: &Route, threads: &mut Threads, out: &mut [f32]) {
             drop_groups(kernels, groups, merits, ranks);
         }
 
-        let (experts, weights) = out.split_at_mut(op.chosen);
+        let (experts, weights) = out.split_at_mut(op.slots());
+        if op.shared.is_some() {
+            experts[op.chosen] = logits.width as f32;
+            weights[op.chosen] =
+                gate.map_or(1.0, |gate| Activation::Sigmoid.apply(gate.row(row)[0]));
+        }
+        let (experts, weights) = (&mut experts[..op.chosen], &mut weights[..op.chosen]);
         for (expert, weight) in experts.iter_mut().zip(&mut *weights) {
             let best = take_best(kernels, merits);
             (*expert, *weight) = (best as f32, scores[best]);

@@ -8,10 +8,17 @@ const PAGE_TOKENS = 16u;
 const GROUPS = WIDTH / 32u;
 const F16_MAX = 65504.0;
 
+fn page_of(page_table: u32, token: u32) -> u32 {
+    return tables[page_table + token / PAGE_TOKENS];
+}
+
 // The first piece of a token's first group.
-fn cache_start(page_table: u32, head: u32, token: u32) -> u32 {
-    let page = tables[page_table + token / PAGE_TOKENS];
+fn start_in_page(page: u32, head: u32, token: u32) -> u32 {
     return (page * args.cache_heads + head) * (GROUPS * PIECES * PAGE_TOKENS) + token % PAGE_TOKENS;
+}
+
+fn cache_start(page_table: u32, head: u32, token: u32) -> u32 {
+    return start_in_page(page_of(page_table, token), head, token);
 }
 
 fn piece_at(start: u32, group: u32, piece: u32) -> u32 {

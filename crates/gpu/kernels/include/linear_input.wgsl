@@ -34,6 +34,6 @@ fn norm_weights(quad: u32) -> vec4<f32> {
 
 {% if normed %}
 fn norm_factor(squares: f32) -> f32 {
-    return inverseSqrt(squares / f32(args.columns) + args.eps);
+    return args.norm_scale * inverseSqrt(squares / f32(args.columns) + args.eps);
 }
 {% endif %}

@@ -14,3 +14,12 @@ for (var {{ name }} = 0u; {{ name }} < trips({{ end }}u); {{ name }} += {{ strid
 {% endfor %}
 {% endif %}
 {% endmacro %}
+
+{# The levels of several reductions at once, over the bits of a thread's index from `low` up to, but
+   without, `high`. Compilers keep shuffles in order, so one reduction after another would wait for
+   each of them. #}
+{% macro levels(low, high) %}
+{% for bit in [1, 2, 4, 8, 16] if low <= bit and bit < high %}
+{{ caller(bit ~ "u") }}
+{% endfor %}
+{% endmacro %}

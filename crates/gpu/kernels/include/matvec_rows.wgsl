@@ -1,7 +1,11 @@
 {# What the matvecs share: how threads find their weights, and how their sums become outputs.
 
    A workgroup takes `TOKENS` tokens and `BANDS` bands of 8 weight rows. Eight threads make a crew,
-   which takes every `CREWS`th run of those rows, and a thread has one row in each band. #}
+   which takes every `CREWS`th run of those rows, and a thread has one row in each band.
+
+   A `summed` product weighs and adds the results of a token's experts: it walks their runs as if
+   they lay side by side in one matrix. #}
+{% from "include/loops.wgsl" import levels %}
 {% include "include/reduce.wgsl" %}
 {% include "include/weights.wgsl" %}
 {% include "include/linear_input.wgsl" %}
@@ -19,15 +23,35 @@ alias Runs = array<Run, BANDS>;
 alias Sums = array<array<f32, BANDS>, TOKENS>;
 
 fn matrix_of(group: vec3<u32>) -> u32 {
-    return {{ "u32(routing_at(group.y * TOKENS, group.z))" if routing else "group.z" }};
+    return {{ "u32(routing_at(group.y * TOKENS, group.z))" if routing and not summed else "group.z" }};
+}
+
+fn all_runs() -> u32 {
+    return args.runs{{ " * args.slots" if summed else "" }};
+}
+
+// What a quad of the input is multiplied by.
+fn input_weights(group: vec3<u32>, quad: u32) -> vec4<f32> {
+{% if summed %}
+    return vec4(routing_at(group.y, args.slots + min(quad / 8u, all_runs() - 1u) / args.runs));
+{% else %}
+    return norm_weights(quad);
+{% endif %}
 }
 
 fn load_input(group: vec3<u32>, token: u32, quad: u32) -> vec4<f32> {
     return clamped_quad(min(group.y * TOKENS + token, args.rows - 1u), group.z, quad);
 }
 
-fn load_runs(group: vec3<u32>, matrix: u32, first_run: u32, thread: u32) -> Runs {
-    let run = min(first_run + thread / 8u, args.runs - 1u);
+fn load_runs(group: vec3<u32>, own_matrix: u32, first_run: u32, thread: u32) -> Runs {
+    let index = min(first_run + thread / 8u, all_runs() - 1u);
+{% if summed %}
+    let matrix = u32(routing_at(group.y, index / args.runs));
+    let run = index % args.runs;
+{% else %}
+    let matrix = own_matrix;
+    let run = index;
+{% endif %}
     return Runs(
 {% for band in range(bands) %}
         load_run(stored_row(matrix, group.x * ROWS + {{ 8 * band }}u + thread % 8u), run),
@@ -43,10 +67,18 @@ fn row_sum(token: u32, row: u32) -> f32 {
     return sum;
 }
 
-fn finish(group: vec3<u32>, matrix: u32, thread: u32, sums: Sums) {
+fn finish(group: vec3<u32>, matrix: u32, thread: u32, own_sums: Sums) {
+    var sums = own_sums;
+{% call(bit) levels(8, lanes) %}
+    {% for token in range(tokens) %}
+        {% for band in range(bands) %}
+    sums[{{ token }}][{{ band }}] += subgroupShuffleXor(sums[{{ token }}][{{ band }}], {{ bit }});
+        {% endfor %}
+    {% endfor %}
+{% endcall %}
 {% for token in range(tokens) %}
     {% for band in range(bands) %}
-    team_sums[(thread / LANES * TOKENS + {{ token }}u) * ROWS + {{ 8 * band }}u + thread % 8u] = strided_sum(sums[{{ token }}][{{ band }}], 8u, LANES);
+    team_sums[(thread / LANES * TOKENS + {{ token }}u) * ROWS + {{ 8 * band }}u + thread % 8u] = sums[{{ token }}][{{ band }}];
     {% endfor %}
 {% endfor %}
     workgroupBarrier();

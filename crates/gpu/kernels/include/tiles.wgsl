@@ -31,20 +31,38 @@ fn multiply_add(left: Left, right: Right, sums: Sums) -> Sums {
 {% endif %}
 {% endmacro %}
 
-{# A workgroup array of f16 operands. The padding spreads its rows over the memory banks. #}
+{# A workgroup array of so many f16 numbers. #}
+{% macro memory(name, numbers) %}
+var<workgroup> {{ name }}: array<{{ "vec4<f16>" if vector_tiles else "f16" }}, {{ numbers // 4 if vector_tiles else numbers }}>;
+{% endmacro %}
+
 {% macro operands(name, rows, columns) %}
+{{ memory(name, rows * (columns + 8)) }}
+{{ view(name, name, columns) }}
+{% endmacro %}
+
+{# Treats such an array as rows of operands. The padding spreads them over the memory banks. #}
+{% macro view(name, array, columns) %}
 {% set stride = columns // 4 + 2 if vector_tiles else columns + 8 %}
-{% set at = name ~ "[row * " ~ stride ~ "u + column" ~ (" / 4u]" if vector_tiles else "]") %}
-var<workgroup> {{ name }}: array<{{ "vec4<f16>" if vector_tiles else "f16" }}, {{ rows * stride }}>;
+{% set at = array ~ "[row * " ~ stride ~ "u + column" ~ (" / 4u]" if vector_tiles else "]") %}
+fn {{ name }}_set_quad(row: u32, column: u32, quad: vec4<f16>) {
+    {% if vector_tiles %}
+    {{ at }} = quad;
+    {% else %}
+    {% call(_) repeat("index", 4) %}
+    {{ array }}[row * {{ stride }}u + column + index] = quad[index];
+    {% endcall %}
+    {% endif %}
+}
 
 fn {{ name }}_set_octet(row: u32, column: u32, octet: vec4<u32>) {
     {% if vector_tiles %}
     let first = (row * {{ stride // 2 }}u + column / 8u) * 2u;
-    {{ name }}[first] = bitcast<vec4<f16>>(octet.xy);
-    {{ name }}[first + 1u] = bitcast<vec4<f16>>(octet.zw);
+    {{ array }}[first] = bitcast<vec4<f16>>(octet.xy);
+    {{ array }}[first + 1u] = bitcast<vec4<f16>>(octet.zw);
     {% else %}
     {% call(_) repeat("index", 8) %}
-    {{ name }}[row * {{ stride }}u + column + index] = bitcast<vec2<f16>>(octet[index / 2u])[index % 2u];
+    {{ array }}[row * {{ stride }}u + column + index] = bitcast<vec2<f16>>(octet[index / 2u])[index % 2u];
     {% endcall %}
     {% endif %}
 }
@@ -68,7 +86,7 @@ fn {{ name }}_number(row: u32, column: u32) -> f32 {
 
 fn {{ name }}_eight(row: u32, column: u32) -> Right {
     {% if vector_tiles %}
-    return Right(vec4<f32>({{ at }}), vec4<f32>({{ name }}[row * {{ stride }}u + column / 4u + 1u]));
+    return Right(vec4<f32>({{ at }}), vec4<f32>({{ array }}[row * {{ stride }}u + column / 4u + 1u]));
     {% else %}
     return Right({% for index in range(8) %}{{ name }}_number(row, column + {{ index }}u), {% endfor %});
     {% endif %}

@@ -26,6 +26,7 @@ use picks::{PickBuffers, Picks};
 use profile::Profiler;
 use residency::Residency;
 use std::collections::HashMap;
+use std::time::Instant;
 use tally::Tally;
 use transfer::Units;
 
@@ -60,7 +61,20 @@ impl Gpu {
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Self> {
-        let buffers = allocate(context, job, &plan, capacity)?;
+        Self::load_beside(None, context, job, plan, pipelines, capacity, progress)
+    }
+
+    /// Shares the weights, caches and states of `other`, which has the same network and capacity.
+    pub fn load_beside(
+        other: Option<&Self>,
+        context: &Context,
+        job: Job,
+        plan: Plan,
+        pipelines: &[Pipeline],
+        capacity: &Capacity,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Self> {
+        let buffers = allocate(context, job, &plan, capacity, other)?;
         let bind = |dispatch: &Dispatch| {
             let pipeline = &pipelines[dispatch.variant];
             let bind_group =
@@ -78,9 +92,9 @@ impl Gpu {
         }
         tally.count(&mut clearing);
         context.submit(clearing)?;
-        let homes: Vec<_> =
-            (0..plan.parts.len()).map(|i| &buffers[&Resource::Weights(i)]).collect();
-        weights::upload(context, &plan.parts, &homes, &|encoder| tally.count(encoder), progress)?;
+        let unread = if other.is_some() { &[][..] } else { &plan.parts };
+        let homes: Vec<_> = (0..unread.len()).map(|i| &buffers[&Resource::Weights(i)]).collect();
+        weights::upload(context, unread, &homes, &|encoder| tally.count(encoder), progress)?;
         let vectors = bytemuck::cast_slice(&plan.vectors);
         context.queue.write_buffer(&buffers[&Resource::Vectors], 0, vectors);
 
@@ -102,6 +116,29 @@ impl Gpu {
             buffers,
         };
         gpu.read_back(Resource::Vectors, 0, |_| ()).map(|()| gpu)
+    }
+
+    /// The seconds that the device takes for a step of the decoder, over so many in a row. All are
+    /// encoded first, so that the host's work does not count.
+    pub fn time(&mut self, step: &Step, repeats: usize) -> Result<f64> {
+        self.schedule.select(ProgramId::DECODER, step, 0)?;
+        let upload = self.upload(ProgramId::DECODER, step)?;
+        let submission = self.context.submit(upload)?;
+        self.steps.submitted(submission.clone());
+        self.inputs.submitted(submission);
+        let (dispatches, bound) = (&self.schedule.programs[0].dispatches, &self.bound[0]);
+        let encode = |_| {
+            let launches = self.schedule.selected.iter();
+            let launches = launches.map(|&(at, launch)| (&dispatches[at], &bound[at], launch));
+            let mut encoder = self.context.encoder();
+            encode::encode(&mut encoder, launches, None, &self.tally);
+            encoder.finish()
+        };
+        let commands: Vec<_> = (0..repeats).map(encode).collect();
+        self.context.wait(None)?;
+        let start = Instant::now();
+        self.context.queue.submit(commands);
+        self.read_back(Resource::Vectors, 0, |_| start.elapsed().as_secs_f64() / repeats as f64)
     }
 
     /// Blocks until all work is done, and reads the first floats of a buffer.
@@ -184,8 +221,15 @@ fn allocate(
     job: Job,
     plan: &Plan,
     capacity: &Capacity,
+    other: Option<&Gpu>,
 ) -> Result<HashMap<Resource, wgpu::Buffer>> {
     let allocate = |(resource, bytes): (Resource, u64)| {
+        // What a load writes differs between plans, but for the weights.
+        let shareable = !matches!(resource, Resource::Vectors | Resource::Tally);
+        let shared = other.and_then(|other| other.buffers.get(&resource)).filter(|_| shareable);
+        if let Some(buffer) = shared.filter(|buffer| buffer.size() >= bytes) {
+            return Ok((resource, buffer.clone()));
+        }
         if bytes > job.registry.binding_bytes {
             let what = format!("{resource:?} needs {bytes} bytes, more than a GPU buffer holds");
             return Err(Error::Unsupported(what));

@@ -64,16 +64,13 @@ impl Planner<'_> {
         let call = match walk.kernel {
             Kernel::Tiles(AttentionKernel { tuning, tiles, chunk }) => {
                 let threads = tuning.query_teams * tuning.column_teams * registry.lanes;
-                let held = tiles.cooperative.is_some()
-                    && !registry.tuning.rolled_loops
-                    && walk.span == Span::Long
-                    && walk.layout.width() <= registry.tuning.held_query_width;
                 Call::new("attention", threads, registry)
                     .tiles(tiles, registry)
                     .number("chunk", chunk)
                     .number("query_teams", tuning.query_teams)
                     .number("column_teams", tuning.column_teams)
-                    .flag("held_queries", held)
+                    .number("buffers", tuning.buffers)
+                    .flag("held_queries", tuning.held)
             }
             Kernel::Rows(kernel) => Call::new("row_attention", kernel.threads, registry)
                 .relying_on(Some(Optional::RowAttention))

@@ -6,6 +6,7 @@ mod call;
 mod dispatch;
 mod fusion;
 mod linear;
+mod matmul;
 mod recurrent;
 mod rowwise;
 mod sizes;
@@ -74,11 +75,13 @@ pub struct Job<'a> {
     pub registry: &'a Registry,
     /// Picks kernels as if each matrix had so many rows, for a self-test on a smaller one.
     pub pretended_rows: Option<usize>,
+    /// Leaves room to split all work, as a self-test does on however small a device.
+    pub probes: bool,
 }
 
 impl<'a> Job<'a> {
     pub fn new(network: &'a Network, limits: &'a Limits, registry: &'a Registry) -> Self {
-        Self { network, limits, registry, pretended_rows: None }
+        Self { network, limits, registry, pretended_rows: None, probes: false }
     }
 }
 
@@ -110,6 +113,7 @@ impl Plan {
 
     fn dispatch(&mut self, label: String, call: Call, launcher: Launcher) -> Dispatch {
         let Call { variant, resources, arguments } = call;
+        assert!(arguments.len() <= MOST_ARGUMENTS, "{label} has too many arguments");
         let variant = *self.variant_ids.entry(variant).or_insert_with_key(|variant| {
             self.variants.push(variant.clone());
             self.variants.len() - 1
@@ -182,7 +186,10 @@ impl Planner<'_> {
         let store = if let Some(Op::StoreKv(store)) = fused { Some(store) } else { None };
         match op {
             Op::Embed(op) => self.embed(op, output())?,
-            Op::Norm(op) => self.norm(op, output()),
+            Op::Norm(op) => match fused {
+                Some(Op::GatedDelta(delta)) => self.normed_delta(delta, op, output())?,
+                _ => self.norm(op, output()),
+            },
             Op::Linear(op) => self.linear(op, norm, output())?,
             Op::Elementwise(op) => self.elementwise(op, output()),
             Op::StoreKv(op) => self.store_kv(op, |_| true),
@@ -190,7 +197,10 @@ impl Planner<'_> {
             Op::HeadLinear(op) => self.head_linear(op, output())?,
             Op::Route(op) => self.route(op, output()),
             Op::ExpertLinear(op) => self.expert_linear(op, norm, output())?,
-            Op::Combine(op) => self.combine(op, output()),
+            Op::Combine(op) => match fused {
+                Some(Op::ExpertLinear(experts)) => self.summed_experts(experts, op, output())?,
+                _ => self.combine(op, output()),
+            },
             Op::CausalConvolution(op) => self.convolution(op, output()),
             Op::GatedDelta(op) => self.delta(op, output())?,
             Op::GatherRows(op) => self.gather_rows(op, output()),
@@ -209,6 +219,18 @@ impl Planner<'_> {
         let index = self.dispatches.len();
         self.dispatches.push(self.plan.dispatch(label.into(), call, Box::new(launcher)));
         &mut self.dispatches[index]
+    }
+
+    /// Keeps the dispatches from `first` on out of the steps that a fused kernel takes.
+    fn skip_when(
+        &mut self,
+        first: usize,
+        fused: impl Fn(&StepShape) -> bool + Copy + Send + Sync + 'static,
+    ) {
+        for dispatch in &mut self.dispatches[first..] {
+            let launcher = std::mem::replace(&mut dispatch.launcher, Box::new(|_| None));
+            dispatch.launcher = Box::new(move |shape| launcher(shape).filter(|_| !fused(shape)));
+        }
     }
 
     /// A call with the usual number of threads.

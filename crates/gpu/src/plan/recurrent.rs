@@ -2,7 +2,8 @@
 
 use super::{Call, Launch, Planner, Resource};
 use crate::registry::{Optional, SHORT_ROWS, Span};
-use kiln_program::op::{CausalConvolution, GatedDelta};
+use crate::tables::StepShape;
+use kiln_program::op::{CausalConvolution, GatedDelta, Norm};
 use kiln_program::{MAX_TENTATIVE, Result, State, StateId, Value};
 
 /// The floats that a slot has for a state, and for its tentative rows.
@@ -14,6 +15,11 @@ pub fn slot_floats(state: &State) -> [usize; 2] {
             MAX_TENTATIVE * (2 * key_heads * key_width + value_heads * (value_width + 2)),
         ],
     }
+}
+
+fn delta_inputs(op: &GatedDelta) -> [(&'static str, Value); 5] {
+    let GatedDelta { query, key, value, decay, beta, .. } = *op;
+    [("query", query), ("key", key), ("value", value), ("decay", decay), ("beta", beta)]
 }
 
 impl Planner<'_> {
@@ -55,24 +61,87 @@ impl Planner<'_> {
     }
 
     pub(super) fn delta(&mut self, op: &GatedDelta, output: Value) -> Result<()> {
+        self.delta_by_class(op, output)?;
+        self.save_tentative(op.state, &delta_inputs(op));
+        Ok(())
+    }
+
+    /// The delta rule and its gated norm, which are one dispatch when every sequence is short.
+    pub(super) fn normed_delta(
+        &mut self,
+        op: &GatedDelta,
+        norm: &Norm,
+        output: Value,
+    ) -> Result<()> {
+        let all_short = |shape: &StepShape| shape.class(Span::Long).sequences == 0;
+        if self.most_rows(output) > SHORT_ROWS {
+            let first = self.dispatches.len();
+            self.delta_by_class(op, norm.input)?;
+            self.norm(norm, output);
+            self.skip_when(first, all_short);
+        }
+        let registry = self.job.registry;
+        let [threads, turns] = registry.whole_head_delta(norm.group).expect("it was fused");
+        let call = Call::new("delta", threads, registry)
+            .relying_on(Some(Optional::FusedDelta))
+            .number("turns", turns)
+            .number("block", registry.delta_block(self.padded_key_width(op), threads / 8 * turns)?)
+            .operand("gate", self.view(norm.gate))
+            .vector("weight", self.vector(norm.weight.as_ref()))
+            .float_argument("eps", norm.eps);
+        let first = self.dispatches.len();
+        self.push_delta("delta and norm", call, op, (Span::Short, norm.group), output);
+        self.skip_when(first, move |shape| !all_short(shape));
+        self.save_tentative(op.state, &delta_inputs(op));
+        Ok(())
+    }
+
+    fn padded_key_width(&self, op: &GatedDelta) -> usize {
+        self.delta_sizes(op)[2].next_multiple_of(32)
+    }
+
+    fn delta_sizes(&self, op: &GatedDelta) -> [usize; 4] {
         let state = self.job.network.states[op.state.index()];
         let State::Delta { key_heads, value_heads, key_width, value_width } = state else {
             unreachable!("the builder checked the state");
         };
-        let registry = self.job.registry;
-        let inputs = [
-            ("query", op.query),
-            ("key", op.key),
-            ("value", op.value),
-            ("decay", op.decay),
-            ("beta", op.beta),
-        ];
-        let call = inputs
+        [key_heads, value_heads, key_width, value_width]
+    }
+
+    fn delta_by_class(&mut self, op: &GatedDelta, output: Value) -> Result<()> {
+        let (registry, width) = (self.job.registry, self.padded_key_width(op));
+        let columns = registry.tuning.threads / 8;
+        let by_token = self.call("delta").number("turns", 1);
+        let by_token = by_token.number("block", registry.delta_block(width, columns)?);
+        self.push_delta("delta short", by_token.clone(), op, (Span::Short, columns), output);
+        if self.most_rows(output) > SHORT_ROWS {
+            let (call, columns) = match registry.chunked_delta(width) {
+                Some(threads) => {
+                    let call = Call::new("chunked_delta", threads, registry);
+                    (call.relying_on(Some(Optional::DeltaSpan)), threads / 8)
+                }
+                None => (by_token, columns),
+            };
+            self.push_delta("delta long", call, op, (Span::Long, columns), output);
+        }
+        Ok(())
+    }
+
+    /// For the sequences of one class, with so many columns in a workgroup.
+    fn push_delta(
+        &mut self,
+        label: &str,
+        call: Call,
+        op: &GatedDelta,
+        (span, columns): (Span, usize),
+        output: Value,
+    ) {
+        let [key_heads, value_heads, key_width, value_width] = self.delta_sizes(op);
+        let call = delta_inputs(op)
             .iter()
-            .fold(self.call("delta"), |call, &(name, value)| call.operand(name, self.view(value)))
+            .fold(call, |call, &(name, value)| call.operand(name, self.view(value)))
             .activation(Default::default())
             .number("key_heads", key_heads)
-            .flag("tiled", op.tiled)
             .number("value_heads", value_heads)
             .number("key_width", key_width)
             .number("value_width", value_width)
@@ -80,29 +149,18 @@ impl Planner<'_> {
             .vector("decay_bias", self.vector(&op.decay_bias))
             .output(output);
         let call = self.with_slots(call, op.state, "vec4<f32>");
-        let groups = value_width.div_ceil(registry.tuning.threads / 8);
-        let [floats, saved_floats] = slot_floats(&state);
-        let long = (self.most_rows(output) > SHORT_ROWS).then_some(Span::Long);
-        for span in std::iter::once(Span::Short).chain(long) {
-            let block = registry.delta_block(span, key_width.next_multiple_of(32))?;
-            let optional = (span == Span::Long).then_some(Optional::DeltaSpan);
-            let optional = optional.filter(|&optional| registry.allows(optional));
-            let call = call.clone().number("block", block).relying_on(optional);
-            let label = if span == Span::Short { "delta short" } else { "delta long" };
-            self.push(label, call, move |shape| {
-                let class = Some(shape.class(span)).filter(|class| class.sequences > 0)?;
-                let row_floats = saved_floats / MAX_TENTATIVE + output.width;
-                Some(Launch {
-                    grid: [groups, value_heads, class.sequences],
-                    table: class.table,
-                    bytes: 4 * (2 * class.sequences * floats + class.rows * row_floats),
-                    flops: 7 * class.rows * floats,
-                    ..Launch::default()
-                })
-            });
-        }
-        self.save_tentative(op.state, &inputs);
-        Ok(())
+        let [floats, saved_floats] = slot_floats(&self.job.network.states[op.state.index()]);
+        self.push(label, call, move |shape| {
+            let class = Some(shape.class(span)).filter(|class| class.sequences > 0)?;
+            let row_floats = saved_floats / MAX_TENTATIVE + output.width;
+            Some(Launch {
+                grid: [value_width.div_ceil(columns), value_heads, class.sequences],
+                table: class.table,
+                bytes: 4 * (2 * class.sequences * floats + class.rows * row_floats),
+                flops: 7 * class.rows * floats,
+                ..Launch::default()
+            })
+        });
     }
 
     fn save_tentative(&mut self, state: StateId, inputs: &[(&'static str, Value)]) {

@@ -61,7 +61,9 @@ impl Planner<'_> {
 
     pub(super) fn norm(&mut self, op: &Norm, output: Value) {
         let registry = self.job.registry;
-        let call = Call::new("norm", registry.threads_for(op.group.div_ceil(4)), registry)
+        let threads = registry.threads_for(op.group.div_ceil(4));
+        let call = Call::new("norm", threads, registry)
+            .number("turns", op.group.div_ceil(threads))
             .activation(Activation::Identity)
             .flag("centred", op.kind == NormKind::Layer)
             .operand("input", self.view(op.input))
@@ -98,6 +100,8 @@ impl Planner<'_> {
             .activation(Activation::Identity)
             .number("experts", op.logits.width)
             .number("chosen", op.chosen)
+            .number("slots", op.slots())
+            .operand("shared_gate", self.view(op.shared_gate()))
             .flag("softmax", op.scoring == Scoring::Softmax)
             .flag("normalized", op.normalize)
             .with(op.groups, |call, groups| {

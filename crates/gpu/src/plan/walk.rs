@@ -5,7 +5,7 @@ use super::{Launch, Planner, Resource};
 use crate::registry::{AttentionKernel, RowAttentionKernel, SHORT_ROWS, Span, tuning};
 use crate::tables::{Class, Forced, StepShape};
 use kiln_program::op::Attention;
-use kiln_program::{CachedValue, PAGE_TOKENS, Pool, Result};
+use kiln_program::{PAGE_TOKENS, Pool, Result};
 
 /// No workgroup walks more tokens than this, so that no dispatch grows with the context.
 const LONGEST_SPLIT: usize = 1 << 16;
@@ -127,9 +127,7 @@ impl Planner<'_> {
         let (registry, layout) = (self.job.registry, self.cache_layout(op.cache));
         let (heads, rows) = (op.query.width / layout.cache.key_width, self.most_rows(op.query));
         let group = heads / layout.cache.heads;
-        let by_row = registry
-            .row_attention(group, layout.width())
-            .filter(|_| layout.cache.value == CachedValue::Separate);
+        let by_row = registry.row_attention(group, layout.width());
         let choice = by_row.map(|kernel| Choice {
             tuning: registry.tuning.row_attention,
             cache_heads: layout.cache.heads,
@@ -177,6 +175,7 @@ impl Planner<'_> {
             let least_splits = longest.div_ceil(LONGEST_SPLIT);
             walk.most_partials = (walk.busy_workgroups * walk.queries)
                 .max(if least_splits > 1 { rows * heads * least_splits } else { 0 })
+                .max(if self.job.probes { heads * walk.most_splits } else { 0 })
                 .min(rows * heads * walk.most_splits)
                 .min(registry.binding_bytes as usize / 4 / partial_words)
                 .max(if walk.always_merges() { rows * heads } else { 0 });

@@ -196,7 +196,17 @@ impl Registry {
         let tuning::Matvec { tokens, busy_threads, .. } = tuned;
         // Wide formats fill a thread's registers with fewer rows.
         let most_bands = (tuned.bands * 8 / shape.format.bits().max(8)).max(1);
-        let fewest = MatvecKernel { tokens, bands: most_bands, threads: self.lanes, half };
+        // For a matrix that takes several rounds of the device. Single teams of several tokens
+        // are too few and too slow to share out evenly.
+        let teams = if tokens == 1 {
+            1
+        } else if half {
+            2
+        } else {
+            4
+        };
+        let threads = tuned.threads.min(teams * self.lanes);
+        let fewest = MatvecKernel { tokens, bands: most_bands, threads, half };
         let thread_counts = (self.lanes.ilog2()..=tuned.threads.ilog2()).map(|power| 1 << power);
         let sizes = thread_counts.flat_map(|threads| {
             (1..=most_bands).map(move |bands| MatvecKernel { bands, threads, ..fewest })
@@ -212,14 +222,20 @@ impl Registry {
 
     /// For a `group` of heads of that padded width, unless they are too much for a team's registers.
     pub fn row_attention(&self, group: usize, width: usize) -> Option<RowAttentionKernel> {
-        const MOST_QUERIES: usize = 4;
-        const WIDEST: usize = 256;
         const SMALL_ARRAYS_BYTES: usize = 2048;
-        if !self.allows(Optional::RowAttention) || width > WIDEST {
+        if !self.allows(Optional::RowAttention) || width > self.tuning.row_attention.widest {
             return None;
         }
         let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most));
-        let (threads, queries) = (self.tuning.row_attention.threads, evenly(group, MOST_QUERIES));
+        // A wider head takes more registers, of which fewer threads each get more.
+        let (most_threads, most_queries) = match width {
+            // A large group reads its context more than once anyway.
+            129..=256 if group > 4 => (1024, 2),
+            ..=256 => (1024, 4),
+            _ => (256, 1),
+        };
+        let threads = self.tuning.row_attention.threads.min(most_threads);
+        let queries = evenly(group, most_queries);
         let parts = (width / 32).next_power_of_two().min(self.lanes / 8);
         let spread = (width / 8).next_power_of_two().min(self.lanes);
         // Two keys for each thread halve its reading of the queries.
@@ -233,7 +249,7 @@ impl Registry {
 
     /// The tuned tile, shrunk until heads of that padded width fit in workgroup memory.
     pub fn attention(&self, span: Span, width: usize) -> Result<AttentionKernel> {
-        /// Wider results than this for each thread would leave the registers.
+        /// Past the tuned widths, more results than this for each thread would leave the registers.
         const MOST_RESULTS: usize = 64;
         /// More would need a longer block, and so more memory.
         const MOST_COLUMN_TEAMS: usize = 4;
@@ -242,20 +258,22 @@ impl Registry {
         let table = self.tuning_for(tiles);
         let mut tuning = match span {
             Span::Short => table.short_attention,
-            Span::Long => table.long_attention,
+            Span::Long => table.long_attention[table.long_attention_index(width)],
         };
-        let mut widest_chunk = 128;
+        let tuned = width <= tuning.widest;
+        tuning.held &= tuned && tiles.cooperative.is_some();
         loop {
             let sweep = tuning.column_teams * tiles.side;
             tuning.queries = tuning.queries.max(tuning.query_teams * tiles.side);
             tuning.block = tuning.block.max(sweep);
             let tuning::Attention { queries, block, query_teams, column_teams, .. } = tuning;
-            let chunk = width.min(widest_chunk).next_multiple_of(sweep.max(32));
-            let operands = queries * (width + 8) + block * (chunk + 8) + queries * (block + 8);
-            let bytes = 2 * operands + 4 * queries * (block + 4) + SMALL_ARRAYS_BYTES;
+            let chunk = width.min(tuning.chunk).next_multiple_of(sweep.max(32));
+            let staged = if tuning.held { 0 } else { queries * (width + 8) };
+            let operands = staged + tuning.buffers * block * (chunk + 8) + queries * (block + 8);
+            let bytes = 2 * operands + 4 * queries * (block + 8) + SMALL_ARRAYS_BYTES;
             let fits = bytes <= self.workgroup_bytes;
             let threads = query_teams * column_teams * self.lanes;
-            let roomy = queries * width <= MOST_RESULTS * threads && queries <= threads;
+            let roomy = (tuned || queries * width <= MOST_RESULTS * threads) && queries <= threads;
             if fits && roomy {
                 return Ok(AttentionKernel { tuning, tiles, chunk });
             } else if queries > query_teams * tiles.side {
@@ -266,8 +284,8 @@ impl Registry {
                 tuning.column_teams = (2 * column_teams).min(MOST_COLUMN_TEAMS);
             } else if fits && queries <= threads {
                 return Ok(AttentionKernel { tuning, tiles, chunk });
-            } else if widest_chunk > 32 {
-                widest_chunk /= 2;
+            } else if tuning.chunk > 32 {
+                tuning.chunk /= 2;
             } else {
                 let what = format!("heads of {width} do not fit this GPU's workgroup memory");
                 return Err(Error::Unsupported(what));
@@ -275,17 +293,28 @@ impl Registry {
         }
     }
 
-    /// How many tokens the delta kernel stages at a time.
-    pub fn delta_block(&self, span: Span, padded_key_width: usize) -> Result<usize> {
-        const LONG_BLOCK: usize = 16;
-        let token_bytes = 4 * (2 * padded_key_width + self.tuning.threads / 8 + 2);
-        let wanted = match span {
-            Span::Long if self.allows(Optional::DeltaSpan) => LONG_BLOCK,
-            _ => self.tuning.threads / self.lanes,
-        };
-        let block = wanted.min(self.workgroup_bytes / token_bytes);
+    /// How many tokens the delta kernel stages at a time, for a workgroup of so many columns.
+    pub fn delta_block(&self, padded_key_width: usize, columns: usize) -> Result<usize> {
+        let token_bytes = 4 * (2 * padded_key_width + 3 * columns + 2);
+        let block = SHORT_ROWS.min(self.workgroup_bytes / token_bytes);
         let refusal = || format!("delta keys of {padded_key_width} are too wide for this GPU");
         if block > 0 { Ok(block) } else { Err(Error::Unsupported(refusal())) }
+    }
+
+    /// The threads of a delta kernel that takes all of a head's columns, and the columns of each
+    /// eight of them, unless those would be too many for their registers.
+    pub fn whole_head_delta(&self, value_width: usize) -> Option<[usize; 2]> {
+        let threads = self.threads_for(8 * value_width);
+        Some([threads, value_width.div_ceil(threads / 8)]).filter(|&[_, turns]| turns <= 2)
+    }
+
+    /// The threads of the delta kernel for long spans, if it is allowed and fits.
+    pub fn chunked_delta(&self, padded_key_width: usize) -> Option<usize> {
+        let halved = |&threads: &usize| (threads > self.lanes).then_some(threads / 2);
+        let chunk_bytes = |threads: usize| 16 * (2 * padded_key_width + threads / 8 + 15);
+        std::iter::successors(Some(self.tuning.delta_threads), halved)
+            .find(|&threads| threads / self.lanes * chunk_bytes(threads) <= self.workgroup_bytes)
+            .filter(|_| self.allows(Optional::DeltaSpan))
     }
 }
 

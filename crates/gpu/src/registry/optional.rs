@@ -9,6 +9,8 @@ pub enum Optional {
     RowAttention,
     CooperativeAttention,
     Matmul,
+    FusedCombine,
+    FusedDelta,
     HalfMatvec,
     BatchedMatvec,
     FusedStore,
@@ -18,11 +20,13 @@ pub enum Optional {
 }
 
 impl Optional {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::CooperativeMatmul,
         Self::RowAttention,
         Self::CooperativeAttention,
         Self::Matmul,
+        Self::FusedCombine,
+        Self::FusedDelta,
         Self::HalfMatvec,
         Self::BatchedMatvec,
         Self::FusedStore,
@@ -57,6 +61,8 @@ impl Optional {
             Self::RowAttention => ("row_attention", "attention on tiles for decoding too"),
             Self::FusedStore => ("fused_store", "a separate cache write"),
             Self::DeltaSpan => ("delta_span", "the one-token delta kernel for long spans too"),
+            Self::FusedCombine => ("fused_combine", "a separate sum of the experts"),
+            Self::FusedDelta => ("fused_delta", "a separate norm after the delta kernel"),
             Self::FusedNorm => ("fused_norm", "a separate norm"),
             Self::UnzeroedMemory => ("unzeroed_memory", "kernels that zero workgroup memory"),
         }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// A workgroup has at most so many `threads`, and `bands` of 8 weight rows. The device runs
 /// `busy_threads` at once.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Matvec {
     pub tokens: usize,
     pub bands: usize,
@@ -15,7 +15,7 @@ pub struct Matvec {
 
 /// A workgroup's tile, and its grid of teams. Columns are split until the dispatch has
 /// `busy_workgroups`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Matmul {
     pub tokens: usize,
     pub rows: usize,
@@ -27,10 +27,17 @@ pub struct Matmul {
 
 /// A workgroup's queries and tokens, and its grid of teams. Contexts longer than `unsplit` are
 /// split until the dispatch has `busy_workgroups`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attention {
+    /// The widest head that these sizes are meant for. They are shrunk for a wider one.
+    pub widest: usize,
     pub queries: usize,
     pub block: usize,
+    /// The columns of the keys or values that one of the `buffers`, 1 or 2, holds.
+    pub chunk: usize,
+    pub buffers: usize,
+    /// Whether the queries stay in registers.
+    pub held: bool,
     pub query_teams: usize,
     pub column_teams: usize,
     pub unsplit: usize,
@@ -38,8 +45,10 @@ pub struct Attention {
 }
 
 /// As [`Attention`], for the kernel that takes a row at a time.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RowAttention {
+    /// The widest head that a team's registers hold.
+    pub widest: usize,
     pub threads: usize,
     pub unsplit: usize,
     pub busy_workgroups: usize,
@@ -48,7 +57,7 @@ pub struct RowAttention {
     pub reread_tokens: usize,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tuning {
     pub name: String,
@@ -71,9 +80,10 @@ pub struct Tuning {
     pub rows_per_expert: usize,
     pub row_attention: RowAttention,
     pub short_attention: Attention,
-    pub long_attention: Attention,
-    /// The widest head whose queries stay in registers.
-    pub held_query_width: usize,
+    /// By rising `widest`.
+    pub long_attention: Vec<Attention>,
+    /// Of the delta kernel for long spans.
+    pub delta_threads: usize,
     /// A step is cut into command buffers of about this much work.
     pub submit_gigaflops: u64,
 }
@@ -87,15 +97,34 @@ const fn matmul(tile: [usize; 3], teams: [usize; 2], busy_workgroups: usize) -> 
     Matmul { tokens, rows, depth, token_teams, row_teams, busy_workgroups }
 }
 
-const fn attention(tile: [usize; 2], teams: [usize; 2], splits: [usize; 2]) -> Attention {
-    let ([queries, block], [query_teams, column_teams]) = (tile, teams);
-    let [unsplit, busy_workgroups] = splits;
-    Attention { queries, block, query_teams, column_teams, unsplit, busy_workgroups }
+const fn attention(tile: [usize; 4], teams: [usize; 2], splits: [usize; 2]) -> Attention {
+    let ([queries, block, chunk, buffers], [query_teams, column_teams]) = (tile, teams);
+    let ([unsplit, busy_workgroups], widest, held) = (splits, 0, false);
+    Attention {
+        widest,
+        queries,
+        block,
+        chunk,
+        buffers,
+        held,
+        query_teams,
+        column_teams,
+        unsplit,
+        busy_workgroups,
+    }
 }
 
-const fn row_attention(threads: usize, splits: [usize; 2], reread_tokens: usize) -> RowAttention {
-    let [unsplit, busy_workgroups] = splits;
-    RowAttention { threads, unsplit, busy_workgroups, reread_tokens }
+const fn held(widest: usize, sizes: Attention) -> Attention {
+    Attention { widest, held: true, ..sizes }
+}
+
+const fn row_attention(
+    sizes: [usize; 2],
+    splits: [usize; 2],
+    reread_tokens: usize,
+) -> RowAttention {
+    let ([widest, threads], [unsplit, busy_workgroups]) = (sizes, splits);
+    RowAttention { widest, threads, unsplit, busy_workgroups, reread_tokens }
 }
 
 impl Tuning {
@@ -125,10 +154,10 @@ impl Tuning {
             ],
             expert_matmul: matmul([16, 64, 64], [1, 4], 1),
             rows_per_expert: 3,
-            row_attention: row_attention(256, [256, 128], 1024),
-            short_attention: attention([8, 32], [1, 4], [256, 256]),
-            long_attention: attention([32, 32], [4, 1], [512, 64]),
-            held_query_width: 128,
+            row_attention: row_attention([256, 256], [256, 128], 1024),
+            short_attention: attention([8, 32, 128, 1], [1, 4], [256, 256]),
+            long_attention: vec![held(128, attention([32, 32, 128, 1], [4, 1], [512, 64]))],
+            delta_threads: 128,
             submit_gigaflops: 400,
         }
     }
@@ -148,7 +177,7 @@ impl Tuning {
                 [1, 4, 512, 2 * BUSY],
                 [2, 4, 256, BUSY],
                 [3, 4, 256, BUSY],
-                [5, 4, 256, BUSY],
+                [5, 6, 256, BUSY],
             ]
             .map(matvec)
             .into(),
@@ -164,14 +193,18 @@ impl Tuning {
                 matmul([16, 128, 128], [1, 8], 2 * PROCESSORS),
                 matmul([32, 128, 128], [1, 4], 3 * PROCESSORS),
                 matmul([64, 128, 64], [1, 4], 256),
-                matmul([128, 128, 32], [2, 2], 256),
+                matmul([128, 256, 32], [2, 4], 128),
             ],
-            expert_matmul: matmul([64, 128, 64], [1, 4], 1),
+            expert_matmul: matmul([96, 128, 32], [1, 4], 1),
             rows_per_expert: 2,
-            row_attention: row_attention(512, [512, PROCESSORS], 8192),
-            short_attention: attention([16, 64], [1, 4], [256, 256]),
-            long_attention: attention([64, 32], [4, 2], [512, 256]),
-            held_query_width: 128,
+            row_attention: row_attention([576, 512], [512, PROCESSORS], 8192),
+            short_attention: attention([16, 64, 128, 1], [1, 4], [256, 256]),
+            long_attention: vec![
+                held(128, attention([128, 32, 128, 2], [4, 2], [512, PROCESSORS])),
+                held(256, attention([128, 16, 256, 2], [8, 1], [512, PROCESSORS])),
+                attention([64, 32, 128, 1], [4, 2], [512, 256]),
+            ],
+            delta_threads: 256,
             submit_gigaflops: 4000,
         }
     }
@@ -187,11 +220,18 @@ impl Tuning {
             half_matvec: vec![matvec([5, 2, 32, 64])],
             matmul: vec![matmul([32, 32, 32], [2, 2], 4)],
             expert_matmul: matmul([16, 32, 32], [1, 4], 1),
-            row_attention: row_attention(32, [256, 16], 256),
-            short_attention: attention([8, 64], [1, 8], [256, 8]),
-            long_attention: attention([16, 64], [1, 8], [512, 8]),
+            row_attention: row_attention([576, 32], [256, 16], 256),
+            short_attention: attention([8, 64, 128, 1], [1, 8], [256, 8]),
+            long_attention: vec![attention([16, 64, 64, 2], [1, 8], [512, 8])],
+            delta_threads: 32,
             ..Self::apple()
         }
+    }
+
+    /// Which of `long_attention` serves heads of that padded width.
+    pub fn long_attention_index(&self, width: usize) -> usize {
+        let narrower = self.long_attention.partition_point(|sizes| sizes.widest < width);
+        narrower.min(self.long_attention.len() - 1)
     }
 
     /// Replaces fields by those of a JSON object.
@@ -208,17 +248,20 @@ impl Tuning {
     }
 
     /// Kernels run without bounds checks, so sizes that they cannot handle are refused here.
-    fn fault(&self, lanes: usize) -> Option<&'static str> {
+    pub fn fault(&self, lanes: usize) -> Option<&'static str> {
         let powers = |sizes: &[usize]| sizes.iter().all(|size| size.is_power_of_two());
         let threads = |count: usize| powers(&[count]) && (32..=1024).contains(&count);
         let matvec = |m: &Matvec| m.tokens > 0 && m.bands > 0 && threads(m.threads);
         let matmul = |m: &Matmul| {
-            powers(&[m.tokens, m.rows, m.depth, m.token_teams, m.row_teams])
+            m.tokens > 0
+                && m.tokens.is_multiple_of(16 * m.token_teams)
+                && powers(&[m.rows, m.depth, m.token_teams, m.row_teams])
                 && (32..=super::PACKED_COLUMNS).contains(&m.depth)
                 && m.token_teams * m.row_teams * lanes >= m.depth / 4
         };
         let attention = |a: &Attention| {
-            powers(&[a.queries, a.block, a.query_teams, a.column_teams])
+            powers(&[a.queries, a.block, a.chunk, a.query_teams, a.column_teams])
+                && (1..=2).contains(&a.buffers)
                 && a.block >= 16
                 && a.busy_workgroups > 0
         };
@@ -235,7 +278,9 @@ impl Tuning {
             (matmul(&self.expert_matmul), "expert_matmul"),
             (threads(by_row.threads) && by_row.busy_workgroups > 0, "row_attention"),
             (attention(&self.short_attention), "short_attention"),
-            (attention(&self.long_attention), "long_attention"),
+            (self.long_attention.iter().all(attention), "long_attention"),
+            (!self.long_attention.is_empty(), "long_attention"),
+            (threads(self.delta_threads), "delta_threads"),
         ]
         .into_iter()
         .find_map(|(valid, field)| (!valid).then_some(field))

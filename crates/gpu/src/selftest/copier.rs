@@ -65,7 +65,10 @@ impl<'a> Copier<'a> {
                 }
             }
             Op::Norm(op) => {
-                self.renew([&mut op.input], Draw::Uneven);
+                match fused {
+                    Some(delta) => op.input = self.copy(delta, None)?,
+                    None => self.renew([&mut op.input], Draw::Uneven),
+                }
                 self.renew(op.gate.iter_mut().chain(&mut op.residual), unit);
                 self.redraw(&mut op.weight, 1.0, 0.3);
                 self.redraw(&mut op.bias, 0.0, 0.5);
@@ -97,13 +100,21 @@ impl<'a> Copier<'a> {
             }
             Op::Route(op) => {
                 self.renew([&mut op.logits], Draw::centred(1.5));
+                self.renew(op.shared.iter_mut().flat_map(|shared| &mut shared.gate), unit);
                 self.redraw(&mut op.selection_bias, 0.0, 0.2);
                 self.redraw(&mut op.expert_scales, 1.0, 0.3);
             }
             Op::ExpertLinear(op) => *op = self.expert_linear(op, fused)?,
             Op::Combine(op) => {
+                if let Some(Op::ExpertLinear(experts)) = fused {
+                    let experts = self.expert_linear(experts, None)?;
+                    let beside = op.shared.iter_mut().chain(&mut op.residual);
+                    beside.for_each(|value| value.width = experts.outputs());
+                    (op.routing, op.input) = (experts.routing, self.to.push(experts)?);
+                } else {
+                    self.renew([&mut op.input, &mut op.routing], unit);
+                }
                 let optional = [&mut op.shared, &mut op.shared_gate, &mut op.residual];
-                self.renew([&mut op.input, &mut op.routing], unit);
                 self.renew(optional.into_iter().flatten(), unit);
             }
             Op::CausalConvolution(op) => {

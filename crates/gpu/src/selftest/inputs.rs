@@ -17,7 +17,7 @@ pub enum Draw {
     },
     /// With a mean, and with some rows past the range of f16 and some as small as a norm's epsilon.
     Uneven,
-    /// Choices among so many.
+    /// Choices among so many, and then their weights.
     Experts(usize),
     /// Heads of that width and size, of which some lean towards their own token's key, the last
     /// that they see. `keys` is the index of that input.
@@ -41,7 +41,8 @@ impl Draw {
             Self::Uneven => {
                 (1.0 + random.centred(2.0)) * [1.0, 1e5, 1.0, 1e-3][index / columns % 4]
             }
-            Self::Experts(count) => random.below(count) as f32,
+            Self::Experts(count) if index % columns < columns / 2 => random.below(count) as f32,
+            Self::Experts(_) => random.centred(0.5),
             Self::Queries { size, .. } => random.centred(size),
         };
         let mut numbers: Vec<f32> = (0..rows * columns).map(number).collect();

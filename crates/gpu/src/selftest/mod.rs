@@ -94,7 +94,7 @@ fn check(real: Job, probe: &Probe, load: Loader) -> Result<Passed, Failure> {
     let mut passed = Passed { op, launched: HashSet::new(), share: 0.0 };
     for (forced, part_bytes) in ways(probe, real.registry) {
         let registry = &Registry { part_bytes, ..real.registry.clone() };
-        let job = Job { network, limits, registry, pretended_rows: *pretended_rows };
+        let job = Job { network, limits, registry, pretended_rows: *pretended_rows, probes: true };
         let plan = Plan::new(job)?;
         let variants = plan.variants.clone();
         // Loaded afresh, so that what one way wrote cannot stand in for what the next leaves out.

@@ -35,7 +35,10 @@ impl Probe {
         fused: Option<&Op>,
     ) -> Result<Vec<Self>> {
         let space = node.output.map_or(Space::Step, |value| program.buffer(value).space);
-        let bytes: u64 = node.op.matrices().iter().map(|matrix| matrix.bytes()).sum();
+        // A sum or a norm only finishes the work of an op that is fused into it.
+        let main = fused.filter(|_| matches!(node.op, Op::Combine(_) | Op::Norm(_)));
+        let main = main.unwrap_or(&node.op);
+        let bytes: u64 = main.matrices().iter().map(|matrix| matrix.bytes()).sum();
         let probe = |few_experts| {
             let mut built = NetworkBuilder::default();
             let mut copier = Copier::new(built.decoder(), job, program, few_experts);
@@ -47,8 +50,8 @@ impl Probe {
             let Copier { draws, pretended_rows, depth, .. } = copier;
             let network = built.finish();
             Ok(Self {
-                name: node.op.name(),
-                tolerance: tolerance(&node.op, &network, job.limits.kv_format),
+                name: main.name(),
+                tolerance: tolerance(main, &network, job.limits.kv_format),
                 most_rows: program.max_rows(space, job.limits).max(1),
                 in_parts: bytes > job.registry.part_bytes.min(job.registry.binding_bytes),
                 network,
@@ -58,7 +61,7 @@ impl Probe {
             })
         };
         // All experts at more than a tile each would take the reference too long.
-        let few_too = matches!(node.op, Op::ExpertLinear(_)).then_some(true);
+        let few_too = matches!(main, Op::ExpertLinear(_)).then_some(true);
         [false].into_iter().chain(few_too).map(probe).collect()
     }
 

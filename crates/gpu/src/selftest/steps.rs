@@ -74,7 +74,9 @@ impl Script {
 
 fn outline(probe: &Probe, registry: &Registry) -> Vec<Vec<Span>> {
     let (program, matmuls) = (&probe.network.programs[0], registry.matmul_tuning());
-    let counts = match program.nodes.last().map(|node| &node.op) {
+    let mut ops = program.nodes.iter().map(|node| &node.op);
+    let main = ops.rfind(|op| matches!(op, Op::Attention(_)) || op.name() == probe.name);
+    let counts = match main.or(program.nodes.last().map(|node| &node.op)) {
         Some(Op::Attention(_)) => {
             return vec![
                 vec![span(PROMPT), span(3)],
@@ -86,7 +88,7 @@ fn outline(probe: &Probe, registry: &Registry) -> Vec<Vec<Span>> {
         }
         Some(Op::CausalConvolution(_) | Op::GatedDelta(_)) => {
             return vec![
-                vec![draft(37, 0, 2), draft(3, 0, 2)],
+                vec![draft(71, 0, 2), draft(3, 0, 2)],
                 vec![draft(1, 1, 0), draft(9, 2, 8)],
                 vec![draft(12, 0, 3), draft(1, 8, 0)],
                 vec![span(1), span(1)],

@@ -3,7 +3,7 @@
 use super::linear::{Bias, affine, unfuse};
 use super::mlp::GatedMlp;
 use kiln_checkpoint::{Config, Result, Weights};
-use kiln_program::op::{Affine, Combine, ExpertLinear, Route, Scoring};
+use kiln_program::op::{Affine, Combine, ExpertLinear, Route, Scoring, SharedExpert};
 use kiln_program::{Builder, Matrix, Value};
 
 /// `count` gated MLPs, of which each row takes `chosen`.
@@ -12,6 +12,14 @@ pub struct Experts {
     pub count: usize,
     pub chosen: usize,
     pub mlp: GatedMlp,
+}
+
+/// An MLP that every row takes beside its experts.
+pub struct Shared {
+    pub mlp: GatedMlp,
+    pub weights: [Affine; 3],
+    /// Its result is weighed by the sigmoid of this column.
+    pub gate: Option<Value>,
 }
 
 impl Experts {
@@ -41,6 +49,7 @@ impl Experts {
             normalize: true,
             scale: 1.0,
             expert_scales: None,
+            shared: None,
         }
     }
 
@@ -58,6 +67,36 @@ impl Experts {
         let input =
             p.expert_linear(ExpertLinear { input, routing, experts, projection: down.into() })?;
         Ok(Combine { input, routing, shared: None, shared_gate: None, residual: None })
+    }
+
+    /// As [`Experts::apply`]. A shared MLP that is stored as the experts are runs as one more of
+    /// them, which saves its two ops.
+    pub fn apply_beside(
+        &self,
+        p: &mut Builder,
+        input: Value,
+        route: Route,
+        weights: [Affine; 3],
+        shared: Option<Shared>,
+    ) -> Result<Combine> {
+        let Some(Shared { mlp, weights: own, gate }) = shared else {
+            return self.apply(p, input, route, weights);
+        };
+        let stacks = |(all, own): (&Affine, &Affine)| {
+            all.weight.format() == own.weight.format() && all.bias.is_none() && own.bias.is_none()
+        };
+        let alike = (mlp.inner, mlp.activation) == (self.mlp.inner, self.mlp.activation);
+        if !alike || !weights.iter().zip(&own).all(stacks) {
+            let shared = Some(mlp.run(p, input, own, None)?);
+            let routed = self.apply(p, input, route, weights)?;
+            return Ok(Combine { shared, shared_gate: gate, ..routed });
+        }
+        let stack = |part: usize| {
+            Matrix::stack(vec![weights[part].weight.clone(), own[part].weight.clone()])
+        };
+        let stacked = [stack(0)?, stack(1)?, stack(2)?].map(Affine::from);
+        let route = Route { shared: Some(SharedExpert { gate }), ..route };
+        Self { count: self.count + 1, ..*self }.apply(p, input, route, stacked)
     }
 
     /// The gate, up and down weights of all experts. Hugging Face's layouts have them under

@@ -32,12 +32,27 @@ impl GatedMlp {
         module: &Weights,
         residual: Option<Value>,
     ) -> Result<Value> {
-        let (widen, narrow) = ([self.inner, input.width], [input.width, self.inner]);
+        self.run(p, input, self.load(module, input.width)?, residual)
+    }
+
+    /// The gate, up and down weights.
+    pub fn load(&self, module: &Weights, width: usize) -> Result<[Affine; 3]> {
+        let (widen, narrow) = ([self.inner, width], [width, self.inner]);
         let load = |part: usize, shape: [usize; 2]| {
             affine(&module.at(self.names[part]), &shape, self.bias)
         };
-        let inner = p.linear(input, self.gated(load(0, widen)?, load(1, widen)?), None)?;
-        Ok(p.linear(inner, load(2, narrow)?, residual)?)
+        Ok([load(0, widen)?, load(1, widen)?, load(2, narrow)?])
+    }
+
+    pub fn run(
+        &self,
+        p: &mut Builder,
+        input: Value,
+        [gate, up, down]: [Affine; 3],
+        residual: Option<Value>,
+    ) -> Result<Value> {
+        let inner = p.linear(input, self.gated(gate, up), None)?;
+        Ok(p.linear(inner, down, residual)?)
     }
 
     pub fn gated(&self, gate: Affine, up: Affine) -> Projection {

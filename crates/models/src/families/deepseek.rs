@@ -1,7 +1,7 @@
 //! DeepSeek-V2 and -V3, and GLM-4.7-Flash: latent attention, and experts beside a shared one.
 
 use crate::blocks::decoder::{Decoder, Layer, Stream};
-use crate::blocks::experts::Experts;
+use crate::blocks::experts::{Experts, Shared};
 use crate::blocks::latent_attention::{Expansion, LatentAttention};
 use crate::blocks::layer_types::kinds_of_layers;
 use crate::blocks::linear::Bias;
@@ -141,11 +141,12 @@ impl Mixture {
             Route { scoring, groups, normalize, scale, selection_bias, ..experts.route(logits) };
         let shared = self.shared_experts.map(|count| {
             let mlp = GatedMlp { inner: count * experts.mlp.inner, bias, ..experts.mlp };
-            mlp.apply(p, input, &module.at("shared_experts"), None)
+            let weights = mlp.load(&module.at("shared_experts"), input.width);
+            weights.map(|weights| Shared { mlp, weights, gate: None })
         });
         let shared = shared.transpose()?;
         let weights = experts.load(&module.at("experts"), &module.at("switch_mlp"), input.width)?;
-        let routed = experts.apply(p, input, route, weights)?;
-        Ok(p.push(Combine { shared, residual: Some(x.residual), ..routed })?)
+        let routed = experts.apply_beside(p, input, route, weights, shared)?;
+        Ok(p.push(Combine { residual: Some(x.residual), ..routed })?)
     }
 }

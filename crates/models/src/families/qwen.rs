@@ -4,7 +4,7 @@
 use super::llama;
 use crate::blocks::attention::SelfAttention;
 use crate::blocks::decoder::{Decoder, Layer, Stream};
-use crate::blocks::experts::Experts;
+use crate::blocks::experts::{Experts, Shared};
 use crate::blocks::layer_types::{SLIDING, layer_types};
 use crate::blocks::linear::Bias;
 use crate::blocks::mlp::GatedMlp;
@@ -107,22 +107,19 @@ impl Mixture {
         }
         let load = |name, outputs| module.matrix(name, &[outputs, input.width]);
         let router = load("gate", self.experts.count)?;
-        let (logits, shared, shared_gate) = match self.shared {
-            None => (p.linear(input, router, None)?, None, None),
-            Some(shared) => {
+        let (logits, shared) = match self.shared {
+            None => (p.linear(input, router, None)?, None),
+            Some(mlp) => {
                 let [logits, gate] =
                     p.linears(input, [router.into(), load("shared_expert_gate", 1)?.into()])?;
-                (
-                    logits,
-                    Some(shared.apply(p, input, &module.at("shared_expert"), None)?),
-                    Some(gate),
-                )
+                let weights = mlp.load(&module.at("shared_expert"), input.width)?;
+                (logits, Some(Shared { mlp, weights, gate: Some(gate) }))
             }
         };
         let route = Route { normalize: self.normalize, ..self.experts.route(logits) };
         let weights =
             self.experts.load(&module.at("experts"), &module.at("switch_mlp"), input.width)?;
-        let routed = self.experts.apply(p, input, route, weights)?;
-        Ok(p.push(Combine { shared, shared_gate, residual, ..routed })?)
+        let routed = self.experts.apply_beside(p, input, route, weights, shared)?;
+        Ok(p.push(Combine { residual, ..routed })?)
     }
 }

@@ -71,7 +71,7 @@ fn output_width(op: &Op, network: &Network) -> Result<usize> {
             equal("input", op.input.width, op.heads * (op.weight.columns() + op.carried))?;
             op.heads * (outputs + op.carried)
         }
-        Op::Route(op) => route(op).map(|()| 2 * op.chosen)?,
+        Op::Route(op) => route(op).map(|()| 2 * op.slots())?,
         Op::ExpertLinear(op) => {
             let weight = &op.projection.main.weight;
             projection(&op.projection)?;
@@ -184,6 +184,7 @@ fn route(op: &Route) -> Result<()> {
     let experts = op.logits.width;
     vector("selection bias", op.selection_bias.as_ref(), experts)?;
     vector("expert scales", op.expert_scales.as_ref(), experts)?;
+    equal("the shared expert's gate", op.shared_gate().map_or(1, |gate| gate.width), 1)?;
     let mut eligible = experts;
     if let Some(groups) = op.groups {
         let size = parts("experts", experts, groups.count)?;

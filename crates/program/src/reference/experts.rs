@@ -6,10 +6,11 @@ use crate::Activation;
 use crate::op::{Combine, ExpertLinear, Route, Scoring};
 
 pub(super) fn route(pass: &Pass, op: &Route) -> Vec<f32> {
-    pass.rows(op.logits).flat_map(|row| route_row(op, pass.row(op.logits, row))).collect()
+    let route = |row| route_row(op, pass.row(op.logits, row), pass.at(op.shared_gate(), row, 0));
+    pass.rows(op.logits).flat_map(route).collect()
 }
 
-fn route_row(op: &Route, logits: &[f32]) -> Vec<f32> {
+fn route_row(op: &Route, logits: &[f32], shared_gate: Option<f32>) -> Vec<f32> {
     let mut scores = logits.to_vec();
     match op.scoring {
         Scoring::Softmax => softmax(&mut scores),
@@ -34,7 +35,11 @@ fn route_row(op: &Route, logits: &[f32]) -> Vec<f32> {
     let weight = |&expert: &usize| {
         scores[expert] * scale * op.expert_scales.as_ref().map_or(1.0, |scales| scales[expert])
     };
-    chosen.iter().map(|&expert| expert as f32).chain(chosen.iter().map(weight)).collect()
+    let mut slots: Vec<_> = chosen.iter().map(|expert| (*expert as f32, weight(expert))).collect();
+    let shared_weight = shared_gate.map_or(1.0, |gate| Activation::Sigmoid.apply(gate));
+    slots.extend(op.shared.map(|_| (scores.len() as f32, shared_weight)));
+    let (experts, weights): (Vec<_>, Vec<_>) = slots.into_iter().unzip();
+    [experts, weights].concat()
 }
 
 /// The indices of the `count` highest numbers, best first.

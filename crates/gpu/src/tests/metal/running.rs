@@ -56,7 +56,8 @@ fn a_hybrid_mixture_of_experts_passes_its_self_test_and_matches_transformers() {
     /// In nats, for f16 in the matmuls and the cache.
     const TOLERANCE: f32 = 0.02;
     let Some(device) = Emulator::new() else { return };
-    let fixture = Fixture::named("qwen3_5_moe");
+    // Its experts have no tie so near that rounding to f16 tips it, as those of some fixtures do.
+    let fixture = Fixture::named("qwen3_next");
     let network = networks::fixture(&fixture);
     let gap = worst_gap(&score(&device, &network, &fixture.tokens), &fixture.logprobs);
     assert!(gap < TOLERANCE, "off by {gap} nats");
@@ -72,7 +73,12 @@ fn a_hybrid_mixture_of_experts_passes_its_self_test_and_matches_transformers() {
 #[test]
 fn a_missing_barrier_and_a_transposed_tile_show() {
     for (name, file, right, wrong) in [
-        (LINEAR, "matmul.wgsl", "{% endcall %}\n        workgroupBarrier();", "{% endcall %}"),
+        (
+            LINEAR,
+            "matmul.wgsl",
+            "{% endfor %}\n        workgroupBarrier();\n    }",
+            "{% endfor %}\n    }",
+        ),
         (LINEAR, "include/tiles.wgsl", "coopLoad<Right>", "coopLoadT<Right>"),
         ("delta 3/3", "delta.wgsl", "workgroupBarrier();\n        for", "for"),
     ] {
