@@ -18,6 +18,11 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 DENSE, HYBRID, SPEECH = "dense-8b", "hybrid-35b-a3b", "whisper-large-v3-turbo"
 DEEP_CROWD = "--prefill 0 --streams 8 --depth 16384 --repetitions 1"
+DRAFTS = "--prefill 0 --wrong-drafts 4"
+
+
+def long_prefill(tokens: int) -> str:
+    return f"--prefill {tokens} --decode 0 --repetitions 1"
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,27 @@ WORKS = {
     ),
     "eight": Work(DENSE, "8 streams", "--prefill 0 --streams 8"),
     "unmatched": Work(DENSE, "Decode, `ngram` with no match", "--prefill 0 --wrong-drafts 0"),
-    "drafts": Work(DENSE, "Steps that check 4 drafted tokens", "--prefill 0 --wrong-drafts 4"),
+    "drafts": Work(DENSE, "Steps that check 4 drafted tokens", DRAFTS),
     "f16": Work(DENSE, "8 streams, 16,384 deep, `f16`", DEEP_CROWD),
     "k8v3": Work(DENSE, "8 streams, 16,384 deep, `k8v3`", f"{DEEP_CROWD} --kv-cache k8v3"),
     "hybrid-decode": Work(HYBRID, "Decode", "--prefill 0"),
     "hybrid-prefill": Work(
         HYBRID, "Prefill of 2,048", "--prefill 2048 --decode 0", "prefill_tokens_per_second"
     ),
+    "long": Work(DENSE, "Prefill of 32,768", long_prefill(32768), "prefill_tokens_per_second"),
+    "hybrid-long": Work(
+        HYBRID, "Prefill of 65,536", long_prefill(65536), "prefill_tokens_per_second"
+    ),
+    "hybrid-deep": Work(HYBRID, "Decode, 65,536 deep", "--prefill 0 --depth 65536 --repetitions 1"),
+    "hybrid-streams": Work(HYBRID, "4 streams", "--prefill 0 --streams 4"),
+    "hybrid-drafts": Work(HYBRID, "Steps that check 4 drafted tokens", DRAFTS),
+    "27b": Work("hybrid-27b", "Decode", "--prefill 0"),
+    "27b-drafts": Work(
+        "hybrid-27b", "Steps that check 4, as Macs do", f"{DRAFTS} --disable-kernel half_matvec"
+    ),
+    "gemma": Work("gemma4-26b-a4b", "Decode", "--prefill 0"),
+    "gpt-oss": Work("gpt-oss-20b", "Decode", "--prefill 0"),
+    "mla": Work("mla-16b-a2b", "Decode", "--prefill 0"),
     "speech": Work(SPEECH, "Real-time factor", "--decode 128", "real_time_factor"),
 }
 

@@ -1,10 +1,11 @@
 //! `config.toml`. Its keys are the flags' names, and a flag overrides its key.
 
+use crate::input;
 use crate::values::{self, is_short_for};
-use crate::{home, input};
 use anyhow::{Context, anyhow};
 use kiln::{Device, KvCache, LoadOptions, SamplingDefaults, Speculation};
 use kiln_server::Retention;
+use kiln_tools::home;
 use serde::{Deserialize, Deserializer, de};
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;

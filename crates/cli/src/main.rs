@@ -3,7 +3,6 @@
 mod columns;
 mod commands;
 mod config;
-mod home;
 mod input;
 mod load;
 mod log_queue;
@@ -16,6 +15,7 @@ mod values;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
     bench, cache, doctor, hub, launch, perplexity, quantize, remote, run, serve, show, transcribe,
+    tune,
 };
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -77,6 +77,8 @@ enum Command {
     Bench(bench::Args),
     /// Describe the device and test its kernels
     Doctor(doctor::Args),
+    /// Measure kernels on this GPU, and keep the fastest
+    Tune(tune::Args),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  kiln completions zsh > ~/.zfunc/_kiln")]
     Completions { shell: clap_complete::Shell },
@@ -106,6 +108,7 @@ fn main() -> ExitCode {
         Command::Quantize(args) => quantize::main(args),
         Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Tune(args) => tune::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Completions { shell } => completions(shell),
     };

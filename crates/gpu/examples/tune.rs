@@ -3,12 +3,15 @@
 //! `cargo run --release -p kiln-gpu --example tune -- SHAPE CACHE STEPS [whole] < tables` reads one
 //! JSON object of tuning fields a line, such as `{"threads": 128}`. STEPS are `SEQUENCESxROWS@DEPTH`,
 //! joined by commas. It prints microseconds for the first layers, or the whole model, and for each
-//! kernel's calls together.
+//! kernel's calls together. The line `apple` stands for Apple's table, and `tuned` for what tuning
+//! makes of it.
 
 use kiln_checkpoint::Package;
-use kiln_gpu::tune::{Stopwatch, Work, excerpt};
+use kiln_gpu::tune::{Order, Stopwatch, Work, apple_table, excerpt};
 use kiln_gpu::{Adapters, GpuDevice, GpuOptions};
+use kiln_program::{KvFormat, Limits, Network};
 use std::error::Error;
+use std::time::Duration;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -25,13 +28,27 @@ fn main() -> Result<()> {
     let device = GpuDevice::open(&GpuOptions { adapters, ..GpuOptions::default() })?;
     let mut stopwatch = Stopwatch::new(&device, &network, cache.parse()?, &works);
     for line in std::io::stdin().lines() {
-        let line = line?;
+        let line = match line?.as_str() {
+            "apple" => apple_table(),
+            "tuned" => tuned_from_apple(&network, cache.parse()?)?,
+            fields => fields.into(),
+        };
         println!("{line}");
         if let Err(error) = trial(&mut stopwatch, &line, &works) {
             println!("  failed: {error}");
         }
     }
     Ok(())
+}
+
+fn tuned_from_apple(network: &Network, kv_format: KvFormat) -> Result<String> {
+    let device =
+        GpuDevice::open(&GpuOptions { tuning: Some(apple_table()), ..Default::default() })?;
+    let (step_rows, output_rows, sequences, context) = (2048, 40, 32, 32768);
+    let limits = &Limits { step_rows, output_rows, sequences, context, kv_format, drafts: true };
+    let (folder, patience) = (tempfile::tempdir()?, Duration::from_secs(110));
+    let order = Order { network, limits, folder: folder.path(), patience, free_bytes: u64::MAX };
+    Ok(device.tune(&order, &|_, _, _| {})?.table)
 }
 
 fn trial(stopwatch: &mut Stopwatch, table: &str, works: &[Work]) -> Result<()> {

@@ -61,8 +61,7 @@ impl Processor {
 
     fn new(device: impl Device + 'static) -> Self {
         let memory = device.memory();
-        let dedicated = matches!(memory, DeviceMemory::Dedicated { .. });
-        let prefill_rows = if dedicated { 4 * PREFILL_ROWS } else { PREFILL_ROWS };
+        let prefill_rows = prefill_rows(memory);
         Self { device: Arc::new(device), prefill_rows, memory, provisional: false, fallback: None }
     }
 
@@ -84,11 +83,17 @@ impl Processor {
     }
 }
 
+/// A card with memory of its own needs more rows to be busy.
+pub fn prefill_rows(memory: DeviceMemory) -> usize {
+    if matches!(memory, DeviceMemory::Dedicated { .. }) { 4 * PREFILL_ROWS } else { PREFILL_ROWS }
+}
+
 pub fn open_gpu(options: &DeviceOptions) -> Result<GpuDevice> {
     let software = options.kind == DeviceKind::Gpu;
     GpuDevice::open(&GpuOptions {
         adapters: if software { Adapters::AlsoSoftware } else { Adapters::Hardware },
         disabled_kernels: options.disabled_kernels.clone(),
+        tuned: crate::home::tuning(),
         ..GpuOptions::default()
     })
 }

@@ -59,9 +59,7 @@ pub fn diagnose(
 
 /// Always on the same small shape, so that reports can be compared.
 fn speed(options: &LoadOptions) -> Result<String> {
-    const SHAPE: &str = include_str!("../../../shapes/dense-0.6b.json");
-    let shape = tempfile::NamedTempFile::new().map_err(crate::load_error)?;
-    std::fs::write(&shape, SHAPE).map_err(crate::load_error)?;
+    let shape = crate::shape_file(include_str!("../../../shapes/dense-0.6b.json"))?;
     // A software adapter would take minutes, and the reference backend longer.
     let device = if options.device == Device::Cpu { Device::Cpu } else { Device::Auto };
     let mut options = options.clone();

@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod perplexity;
+mod tune;
 
 pub use bench::{Bench, Measurement, Workloads};
 pub use doctor::{Diagnosis, diagnose, write_metal_source};
@@ -11,8 +12,9 @@ pub use kiln_checkpoint::hub::{CachedModel, Store};
 pub use kiln_checkpoint::{Mode as QuantizationMode, Quantization};
 pub use kiln_models::hub;
 pub use kiln_program::{MAX_TENTATIVE as MOST_DRAFTED, OpProfile, Peak};
-pub use kiln_runtime::format_bytes;
+pub use kiln_runtime::{format_bytes, home};
 pub use perplexity::{Perplexity, perplexity};
+pub use tune::tune;
 
 use kiln::{Error, HostOptions, LoadOptions, Progress, Result};
 use kiln_checkpoint::Package;
@@ -49,6 +51,13 @@ fn checkpoint_or_shape(name: &str, progress: &dyn Fn(Progress)) -> Result<Packag
         Package::open(&fetch(name, progress)?)
     }
     .map_err(load_error)
+}
+
+/// A config that is built in, as a file that lasts as long as the result.
+fn shape_file(config: &str) -> Result<tempfile::NamedTempFile> {
+    let file = tempfile::NamedTempFile::new().map_err(load_error)?;
+    std::fs::write(&file, config).map_err(load_error)?;
+    Ok(file)
 }
 
 fn device_options(options: &LoadOptions) -> DeviceOptions {

@@ -43,7 +43,7 @@ pub fn size(text: &str) -> Result<Size, String> {
 }
 
 fn folder() -> Option<PathBuf> {
-    Some(crate::home::caches()?.join("prefixes"))
+    Some(kiln_tools::home::caches()?.join("prefixes"))
 }
 
 pub fn for_server(size: Option<Size>) -> Option<DiskCache> {

@@ -65,8 +65,9 @@ fn linear(kind: Kind, shape: [usize; 2], row_counts: &[usize]) -> Result<Trial> 
     Ok(Rig::plain(network, row_counts, 1.0))
 }
 
+/// With the shared one.
 fn experts() -> Result<Trial> {
-    let (experts, chosen, width, inner) = (256, 8, 2048, 512);
+    let (experts, chosen, width, inner) = (257, 9, 2048, 512);
     let mut network = NetworkBuilder::default();
     let p = &mut network.decoder();
     let logits = p.input(Space::Step, experts);

@@ -37,7 +37,8 @@ pub fn add(table: &mut Table) {
         Shape { experts: 256, chosen: 8, width: 192, inner: 64 },
         &[200, 1, 5],
     );
-    let real = Shape { experts: 256, chosen: 8, width: 2048, inner: 512 };
+    // With the shared one.
+    let real = Shape { experts: 257, chosen: 9, width: 2048, inner: 512 };
     add(Size::Huge, AFFINE4, real, &[1024, 1, 32]);
 }
 

@@ -1,9 +1,11 @@
-//! The op cases run the very kernels that the benchmark shapes do.
+//! What the benchmark shapes launch: kernels that the op cases run too, and none for long.
 
 use crate::plan::{Job, Plan};
 use crate::registry::Registry;
+use crate::schedule::Schedule;
 use crate::shader::Variant;
-use kiln_program::{KvFormat, Limits, ProgramId, Space};
+use crate::tune::Work;
+use kiln_program::{Capacity, KvFormat, Limits, PAGE_TOKENS, ProgramId, Space};
 use std::collections::{BTreeSet, HashSet};
 
 /// The variants that some step of some case launches.
@@ -53,4 +55,22 @@ fn the_cases_launch_every_kernel_that_is_timed_on_nvidia() {
         }
     }
     assert!(missing.is_empty(), "no case runs:\n{}", Vec::from_iter(missing).join("\n"));
+}
+
+/// macOS kills a command buffer that runs for seconds.
+#[test]
+fn no_dispatch_grows_with_the_context() {
+    let (network, registry) = (super::networks::shape("dense-8b"), Registry::metal());
+    let limits = Limits { context: 1 << 20, ..super::networks::SERVING };
+    let (job, pages) = (Job::new(&network, &limits, &registry), limits.context / PAGE_TOKENS);
+    let plan = Plan::new(job).unwrap();
+    let capacity = Capacity { pages: vec![pages], ..Capacity::default() };
+    let mut schedule = Schedule::new(job, plan.programs, plan.pick, &capacity);
+    for depth in [1 << 17, limits.context - 512] {
+        let step = Work { sequences: 1, rows: 512, depth }.step(&network);
+        schedule.select(ProgramId::DECODER, &step, 0).unwrap();
+        let flops = schedule.selected.iter().map(|(_, launch)| launch.flops);
+        assert!(flops.clone().sum::<usize>() > 36 * 2 * schedule.submit_flops);
+        assert!(flops.max().unwrap() < schedule.submit_flops * 5 / 4);
+    }
 }

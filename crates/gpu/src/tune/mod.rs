@@ -34,13 +34,24 @@ pub struct Order<'a> {
 
 pub struct Outcome {
     pub file: PathBuf,
+    /// As JSON.
+    pub table: String,
     /// For each kind of step, the seconds of the model's first layers: before and after.
     pub seconds: Vec<(&'static str, [f64; 2])>,
 }
 
+/// As JSON, for trying it on other hardware.
+pub fn apple_table() -> String {
+    serde_json::to_string(&Tuning::apple()).expect("a table is plain data")
+}
+
 impl GpuDevice {
     /// Starts from the built-in table. `progress` gets each knob's name, its index and their count.
-    pub fn tune(&self, order: &Order, progress: &dyn Fn(&str, usize, usize)) -> Result<Outcome> {
+    pub fn tune(
+        &self,
+        order: &Order,
+        progress: &dyn Fn(&'static str, usize, usize),
+    ) -> Result<Outcome> {
         let (network, rows) = (&excerpt(order.network), order.limits.step_rows);
         let is_metal = self.context.adapter.get_info().backend == wgpu::Backend::Metal;
         let knobs = knobs::knobs(network, &self.registry, rows, is_metal);
@@ -54,6 +65,10 @@ impl GpuDevice {
         let mut best = Tuning { name: format!("{}, tuned", built_in.name), ..built_in.clone() };
         for (index, knob) in knobs.iter().enumerate() {
             progress(knob.name, index, knobs.len());
+            if index > 0 && Instant::now() > end {
+                tracing::warn!("the time ran out before trying \"{}\"", knob.name);
+                break;
+            }
             let share =
                 end.saturating_duration_since(Instant::now()) / (knobs.len() - index) as u32;
             let faster = self.faster(&mut stopwatch, knob, &best, share)?;
@@ -68,7 +83,8 @@ impl GpuDevice {
         let file = store::Key::of(&self.context).write(order.folder, &best).map_err(|error| {
             Error::Device(format!("cannot write to {}: {error}", order.folder.display()))
         })?;
-        Ok(Outcome { file, seconds })
+        let table = serde_json::to_string(&best).expect("a table is plain data");
+        Ok(Outcome { file, table, seconds })
     }
 
     /// The knob's candidates that beat `best`, the fastest first.

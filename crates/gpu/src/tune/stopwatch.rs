@@ -34,7 +34,7 @@ impl Work {
         if self.rows <= SHORT_ROWS { self.rows } else { 1 }
     }
 
-    fn step(self, network: &Network) -> Step {
+    pub(crate) fn step(self, network: &Network) -> Step {
         let Self { sequences, rows, depth } = self;
         let sequence = |index: usize| {
             let pages = (index * self.pages()..).take(self.pages()).map(|page| PageId(page as u32));

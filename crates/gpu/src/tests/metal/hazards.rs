@@ -2,7 +2,11 @@
 
 use super::variants::{Built, built};
 use crate::metal::parse;
+use crate::plan::{Job, Plan};
 use crate::registry::Registry;
+use crate::shader::Templates;
+use crate::tests::networks::{self, SERVING};
+use kiln_program::{KvFormat, Limits};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use naga::{AddressSpace, CooperativeSize, Expression, Handle, Literal, MathFunction, TypeInner};
 use std::collections::BTreeSet;
@@ -53,17 +57,21 @@ fn hazards(wgsl: &str) -> BTreeSet<&'static str> {
     }
 
     let globals = || module.global_variables.iter().map(|(_, global)| global);
-    let size = |global: &naga::GlobalVariable| {
-        module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16) as usize
-    };
-    let memory: usize = globals().filter(|g| g.space == AddressSpace::WorkGroup).map(size).sum();
     let limits = [
-        (memory > Registry::metal().workgroup_bytes, "too much workgroup memory"),
+        (workgroup_bytes(&module) > Registry::metal().workgroup_bytes, "too much workgroup memory"),
         (globals().filter(|g| g.binding.is_some()).count() > MOST_BINDINGS, "too many bindings"),
         (entry.workgroup_size.iter().product::<u32>() > MOST_THREADS, "too many threads"),
     ];
     found.extend(limits.into_iter().filter_map(|(broken, hazard)| broken.then_some(hazard)));
     found
+}
+
+fn workgroup_bytes(module: &naga::Module) -> usize {
+    let globals = module.global_variables.iter().map(|(_, global)| global);
+    let size = |global: &naga::GlobalVariable| {
+        module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16) as usize
+    };
+    globals.filter(|global| global.space == AddressSpace::WorkGroup).map(size).sum()
 }
 
 fn is_bounded(function: &naga::Function, expression: Handle<Expression>) -> bool {
@@ -98,6 +106,20 @@ fn no_variant_has_a_hazard() {
     for Built { variant, wgsl, .. } in built() {
         let found = hazards(wgsl);
         assert!(found.is_empty(), "{} ({}): {found:?}", variant.kernel, variant.summary());
+    }
+}
+
+/// Two such workgroups then fit on a core.
+#[test]
+fn prefill_attention_for_heads_of_128_takes_at_most_16_kib() {
+    let (network, registry) = (networks::shape("dense-8b"), Registry::metal());
+    for kv_format in [KvFormat::F16, KvFormat::Turbo { key_bits: 8, value_bits: 4 }] {
+        let limits = Limits { kv_format, ..SERVING };
+        let plan = Plan::new(Job::new(&network, &limits, &registry)).unwrap();
+        let long = plan.programs[0].dispatches.iter().find(|d| d.label == "attention long");
+        let wgsl = Templates::default().render(&plan.variants[long.unwrap().variant]).unwrap();
+        let bytes = workgroup_bytes(&parse(&wgsl).unwrap().0);
+        assert!(bytes <= 16 << 10, "{bytes} bytes");
     }
 }
 

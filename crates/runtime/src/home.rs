@@ -1,4 +1,4 @@
-//! Where Kiln keeps what is its own.
+//! Where Kiln keeps what is its own. `KILN_HOME` puts it all in one folder.
 
 use std::path::PathBuf;
 
@@ -7,9 +7,13 @@ pub fn settings() -> Option<PathBuf> {
     chosen().or_else(|| Some(dirs::config_dir()?.join("kiln")))
 }
 
-/// The folder of what can be made again.
+/// For what can be made again.
 pub fn caches() -> Option<PathBuf> {
     chosen().or_else(|| Some(dirs::cache_dir()?.join("kiln")))
+}
+
+pub fn tuning() -> Option<PathBuf> {
+    Some(caches()?.join("tuning"))
 }
 
 fn chosen() -> Option<PathBuf> {
