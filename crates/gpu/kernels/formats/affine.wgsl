@@ -62,8 +62,10 @@ fn nibble_pairs(word: u32, centre: f16) -> array<vec2<f16>, 4> {
     );
 }
 
-fn nibble_octet(word: u32, stored: vec2<f16>) -> vec4<u32> {
-    let codes = nibble_pairs(word, 0h);
+// Centred, because a large offset's rounding would move all of a group's weights alike.
+fn nibble_octet(word: u32, line: vec2<f32>) -> vec4<u32> {
+    let stored = vec2<f16>(vec2(line.x, line.y + 8.0 * line.x));
+    let codes = nibble_pairs(word, 8h);
     return vec4({% for pair in range(4) %}bitcast<u32>(fma(codes[{{ pair }}], stored.xx, stored.yy)), {% endfor %});
 }
 {% endmacro %}

@@ -36,7 +36,7 @@ fn softplus(x: f32) -> f32 {
 {% for name in ["query", "key"] %}
 fn {{ name }}_quad(sequence: Sequence, token: u32, head: u32, quad: u32) -> vec4<f32> {
     let columns = quad * 4u + vec4(0u, 1u, 2u, 3u);
-    let at = head / (VALUE_HEADS / KEY_HEADS) * KEY_WIDTH + min(columns, vec4(KEY_WIDTH - 1u));
+    let at = {{ "head % KEY_HEADS" if tiled else "head / (VALUE_HEADS / KEY_HEADS)" }} * KEY_WIDTH + min(columns, vec4(KEY_WIDTH - 1u));
     let numbers = vec4({% for part in "xyzw" %}{{ name }}_of(sequence, token, at.{{ part }}), {% endfor %});
     return {{ "numbers" if key_width % (4 * lanes) == 0 else "select(vec4(0.0), numbers, columns < vec4(KEY_WIDTH))" }};
 }

@@ -45,7 +45,7 @@ fn levels{{ quad }}(run: Run) -> vec4<f32> {
 // Weights in f16, in the order of `zip_octet`.
 fn weight_octet{{ octet }}(run: Run) -> vec4<u32> {
     {% if decoder == "affine" and bits == 4 and float != "f32" %}
-    return nibble_octet(run.words[{{ octet }}], vec2<f16>(stored_scale(run)));
+    return nibble_octet(run.words[{{ octet }}], stored_scale(run));
     {% else %}
     let line = scale_and_offset(run);
     return zip_octet(levels{{ 2 * octet }}(run) * line.x + line.y, levels{{ 2 * octet + 1 }}(run) * line.x + line.y);

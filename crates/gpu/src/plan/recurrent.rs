@@ -142,6 +142,7 @@ impl Planner<'_> {
             .fold(call, |call, &(name, value)| call.operand(name, self.view(value)))
             .activation(Default::default())
             .number("key_heads", key_heads)
+            .flag("tiled", op.tiled)
             .number("value_heads", value_heads)
             .number("key_width", key_width)
             .number("value_width", value_width)

@@ -11,7 +11,7 @@ mod steps;
 use crate::parallel::{self, lock};
 use crate::pipelines::Fault;
 use crate::plan::{Job, Plan};
-use crate::registry::Registry;
+use crate::registry::{PART_BYTES, Registry};
 use crate::schedule::Scheduled;
 use crate::shader::Variant;
 use crate::tables::Forced;
@@ -92,7 +92,7 @@ fn check(real: Job, probe: &Probe, load: Loader) -> Result<Passed, Failure> {
     let expected = expected.collect::<Result<Vec<_>, _>>()?;
 
     let mut passed = Passed { op, launched: HashSet::new(), share: 0.0 };
-    for (forced, part_bytes) in ways(probe, real.registry) {
+    for (forced, part_bytes) in ways(probe) {
         let registry = &Registry { part_bytes, ..real.registry.clone() };
         let job = Job { network, limits, registry, pretended_rows: *pretended_rows, probes: true };
         let plan = Plan::new(job)?;
@@ -116,8 +116,8 @@ fn check(real: Job, probe: &Probe, load: Loader) -> Result<Passed, Failure> {
 }
 
 /// The choices that a larger step or matrix would make, each with the most bytes of a binding.
-fn ways(probe: &Probe, registry: &Registry) -> Vec<(Forced, u64)> {
-    let way = |split, by_row| (Forced { split, by_row }, registry.part_bytes);
+fn ways(probe: &Probe) -> Vec<(Forced, u64)> {
+    let way = |split, by_row| (Forced { split, by_row }, PART_BYTES);
     let mut ways = vec![way(false, false)];
     if !probe.network.caches.is_empty() {
         ways.extend([way(true, false), way(false, true), way(true, true)]);

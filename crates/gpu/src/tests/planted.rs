@@ -64,7 +64,7 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (DENSE, "include/matvec_rows", "total += team_squares[team * TOKENS + «token¦0u»];"),
     (DENSE, "matvec", "input{{ token }} * «next_weights¦vec4(1.0)»;"),
     (DENSE, "matvec", "if «first + CREWS < all_runs()¦false» {"),
-    (LINEAR, "half_matvec", "let real = «f32(first + crew < args.runs)¦1.0»;"),
+    ("linear affine4g32", "half_matvec", "let real = «f32(first + crew < args.runs)¦1.0»;"),
     (DENSE, "pack", "let peak = «workgroup_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), thread)¦PEAK»;"),
     (LINEAR, "include/matvec_rows", "let held_output = («group.x¦0u» * ROWS + row) / STACK;"),
     (LINEAR, "matmul", "stored_row(batch.matrix, «group.y¦0u» * ROWS"),

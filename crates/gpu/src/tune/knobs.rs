@@ -57,11 +57,20 @@ pub fn knobs(
     let has = |kind: fn(&Op) -> bool| network.programs[0].nodes.iter().any(|node| kind(&node.op));
     let deep_decode = Work { depth: DEPTH, ..decode };
     let busy = [13, 14, 15, 16, 17].map(|power| 1 << power).into_iter().chain([67584, 33792]);
-    let mut knobs = vec![
-        knob("matvec", decode, [[4, 512], [4, 256], [2, 256], [4, 128], [2, 64]], |t, sizes| {
-            [t.matvec[0].bands, t.matvec[0].threads] = sizes;
-        }),
-        knob("matvec's share of the cores", decode, busy.clone(), |t, busy| {
+    let mut knobs = Vec::new();
+    if !is_metal && registry.cooperative_tile.is_some() {
+        knobs.push(knob("tiles of vectors", prefill, [true, false], |t, on| t.vector_tiles = on));
+    }
+    knobs.extend([
+        knob(
+            "matvec",
+            decode,
+            [[4, 512, 67584], [4, 256, 32768], [2, 256, 65536], [4, 128, 16384], [2, 64, 8192]],
+            |t, sizes| {
+                [t.matvec[0].bands, t.matvec[0].threads, t.matvec[0].busy_threads] = sizes;
+            },
+        ),
+        knob("matvec's share of the cores", decode, busy, |t, busy| {
             t.matvec[0].busy_threads = busy;
         }),
         knob("wide kernels", decode, [1024, 512, 256], |t, threads| t.wide_threads = threads),
@@ -87,10 +96,7 @@ pub fn knobs(
         knob("matvec in f16", drafts, [Tuning::nvidia().half_matvec, Vec::new()], |t, list| {
             t.half_matvec = list;
         }),
-    ];
-    if !is_metal && registry.cooperative_tile.is_some() {
-        knobs.push(knob("tiles of vectors", prefill, [true, false], |t, on| t.vector_tiles = on));
-    }
+    ]);
     let tile = |own: &mut Matmul, [tokens, rows, depth, token_teams, row_teams]: [usize; 5]| {
         *own = Matmul { tokens, rows, depth, token_teams, row_teams, ..*own };
     };

@@ -126,6 +126,8 @@ impl GpuDevice {
         let registry = Registry { tuning: tuning.clone(), ..self.working_registry() };
         let job = Job::new(network, limits, &registry);
         let load = |job: Job, plan, capacity: &Capacity| self.load_probe(job, plan, capacity);
-        Plan::new(job).is_ok_and(|plan| selftest::run(job, &plan, &load).is_ok())
+        let tested =
+            Plan::new(job).map_err(Into::into).and_then(|plan| selftest::run(job, &plan, &load));
+        tested.inspect_err(|cause| tracing::debug!("a faster table fails: {cause:?}")).is_ok()
     }
 }
