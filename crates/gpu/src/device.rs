@@ -17,6 +17,7 @@ use kiln_program::{
 };
 use std::path::PathBuf;
 use std::sync::{Mutex, Once};
+use std::time::Instant;
 
 pub struct GpuDevice {
     pub(crate) context: Context,
@@ -101,10 +102,12 @@ impl GpuDevice {
                 let pipelines = self.pipelines.get(&plan.variants, progress)?;
                 let load =
                     |job: Job, plan, capacity: &Capacity| self.load_probe(job, plan, capacity);
+                let start = Instant::now();
                 let passed = match self_test {
                     SelfTest::Run => selftest::run(job, &plan, &load)?,
                     SelfTest::Skip => Vec::new(),
                 };
+                tracing::debug!("the self-test took {:.2?}", start.elapsed());
                 Ok((pipelines, passed))
             };
             let fault = match attempt() {

@@ -106,7 +106,7 @@ impl Planner<'_> {
             };
             Some(Launch { grid, splits: count, span, ..work(rows) })
         });
-        if splits.allowed {
+        if splits.allowed && splits.steps > Splits::LEAST_STEPS {
             self.finish_matmul(product, part, splits, serves.clone());
         }
     }
@@ -153,13 +153,14 @@ struct Splits {
 }
 
 impl Splits {
+    const LEAST_STEPS: usize = 2;
+
     /// The number of splits, and the steps of each.
     fn of(&self, rows: usize, forced: Option<Forced>) -> (usize, usize) {
-        const LEAST_STEPS: usize = 2;
         let unsplit = rows.div_ceil(self.tuned.tokens) * self.row_groups;
         let split = self.allowed && forced.is_none_or(|forced| forced.split);
         let wanted = if split { (self.tuned.busy_workgroups / unsplit).max(self.least) } else { 1 };
-        let span = self.steps.div_ceil(wanted).max(LEAST_STEPS);
+        let span = self.steps.div_ceil(wanted).max(Self::LEAST_STEPS);
         (self.steps.div_ceil(span), span)
     }
 

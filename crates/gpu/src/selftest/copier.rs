@@ -206,7 +206,7 @@ impl<'a> Copier<'a> {
 
     /// A cache is only seen through attention, so a lone store gets a plain one.
     fn store_and_attend(&mut self, store: &StoreKv, op: Option<&Attention>) -> Result<Value> {
-        /// More blocks than the merge adds up in one turn.
+        /// More than a block of every kernel on tiles.
         const LEAST_DEPTH: usize = 576;
         let Job { network, registry, .. } = self.job;
         let original = *network.cache(store.cache);
@@ -214,7 +214,9 @@ impl<'a> Copier<'a> {
         let (op, width) = (op.unwrap_or(&plain), original.key_width);
         let group = op.query.width / width / original.heads;
         let by_row = registry.row_attention(group, width.next_multiple_of(32));
-        let one_turn = by_row.map_or(0, |kernel| kernel.threads / registry.lanes * kernel.block);
+        // More blocks than the teams take in one turn, and than the merge adds up in one.
+        let threads = |own: usize| own.max(4 * registry.tuning.threads);
+        let one_turn = by_row.map_or(0, |row| threads(row.threads) / registry.lanes * row.block);
         self.depth = (one_turn + 4 * BEHIND_WINDOW).max(LEAST_DEPTH).next_multiple_of(PAGE_TOKENS);
         let pool = self.to.pool(match network.pool(original.pool) {
             Pool::Window(_) => Pool::Window(self.depth - BEHIND_WINDOW),

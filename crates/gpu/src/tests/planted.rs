@@ -63,7 +63,7 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (DENSE, "include/linear_input", "+ «args.eps¦0.0»)"),
     (DENSE, "include/matvec_rows", "total += team_squares[team * TOKENS + «token¦0u»];"),
     (DENSE, "matvec", "input{{ token }} * «next_weights¦vec4(1.0)»;"),
-    (DENSE, "matvec", "if «first + CREWS < all_runs()¦false» {"),
+    ("linear affine4g64 512 x 4096", "matvec", "if «first + CREWS < all_runs()¦false» {"),
     ("linear affine4g32", "half_matvec", "let real = «f32(first + crew < args.runs)¦1.0»;"),
     (DENSE, "pack", "let peak = «workgroup_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), thread)¦PEAK»;"),
     (LINEAR, "include/matvec_rows", "let held_output = («group.x¦0u» * ROWS + row) / STACK;"),

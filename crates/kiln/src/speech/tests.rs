@@ -10,6 +10,7 @@ use kiln_models::fixtures::write_recorded;
 use kiln_program::Random;
 use serde_json::{Value, json};
 use std::io::Cursor;
+use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::Path;
 use tempfile::TempDir;
@@ -111,7 +112,8 @@ fn waveforms_give_transformers_logprobs_on_the_gpu() {
     match crate::Host::for_one_model(&on(Device::Gpu)) {
         Ok(_) => assert_families_match(Device::Gpu, HALF),
         Err(cause) if std::env::var_os("KILN_REQUIRE_GPU").is_none() => {
-            println!("skipped: {cause}")
+            // Past the test harness, which hides what a passing test prints.
+            writeln!(std::io::stderr(), "skipped speech on the GPU: {cause}").unwrap();
         }
         Err(cause) => panic!("{cause}"),
     }

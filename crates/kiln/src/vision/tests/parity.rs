@@ -2,6 +2,7 @@
 
 use super::*;
 use kiln_checkpoint::{Mode, Package, Quantization};
+use std::io::Write;
 use std::ops::ControlFlow;
 
 const FAMILIES: [&str; 6] =
@@ -70,7 +71,8 @@ fn conversations_hold_on_the_reference_and_the_cpu() {
 fn conversations_hold_on_the_gpu() {
     if let Err(cause) = crate::Host::for_one_model(&on(Device::Gpu)) {
         assert!(std::env::var_os("KILN_REQUIRE_GPU").is_none(), "{cause}");
-        return eprintln!("skipped: {cause}");
+        // Past the test harness, which hides what a passing test prints.
+        return writeln!(std::io::stderr(), "skipped images on the GPU: {cause}").unwrap();
     }
     // Compiling each model's kernels is slow on a software adapter. checks/manual runs them all.
     for fixture in ["gemma4_moe", "qwen3_5", "qwen3_vl"].map(Fixture::named) {
