@@ -5,6 +5,7 @@ not change them.
 """
 
 import json
+import os
 import random
 import signal
 import socket
@@ -18,6 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import httpx
 import numpy as np
@@ -65,8 +67,10 @@ def roomy(hybrid: Path) -> Iterator[Server]:
 
 @contextmanager
 def under(megabytes: int, model: str | Path, *flags: str) -> Iterator[Server]:
-    limits = ["--max-memory", f"{megabytes}MB", "--disk-cache", "50MB"]
-    with serving(model, *limits, "--threads", "1", *flags) as server:
+    with (
+        patch.dict(os.environ, KILN_DISK_CACHE="50MB"),
+        serving(model, "--max-memory", f"{megabytes}MB", "--threads", "1", *flags) as server,
+    ):
         yield server
         print(f"peak {server.peak_memory() / 1e6:.0f} MB of {megabytes}")
         assert server.peak_memory() < megabytes * 1e6

@@ -19,6 +19,9 @@ pub struct Units {
     staging: Option<Staging>,
 }
 
+/// A buffer, some of its bytes, and where they start in the staging buffer.
+type Piece = (Resource, Range<u64>, u64);
+
 struct Staging {
     most_bytes: usize,
     uploads: UploadRing,
@@ -48,8 +51,8 @@ impl Units {
         UnitLayout { name: format!("gpu {LAYOUT_VERSION}"), page_bytes, slot_bytes }
     }
 
-    /// Each copy's buffer, its bytes there and where they start in the staging buffer; and their sum.
-    fn copies(&self, extents: &[Extent]) -> Result<(Vec<(Resource, Range<u64>, u64)>, usize)> {
+    /// With the sum of their bytes.
+    fn copies(&self, extents: &[Extent]) -> Result<(Vec<Piece>, usize)> {
         let most = self.staging.as_ref().map_or(0, |staging| staging.most_bytes);
         self.layout().measure(extents, &self.capacity, most)?;
         let (mut copies, mut staged) = (Vec::new(), 0);
