@@ -2,9 +2,10 @@
 # The checks that CI leaves out. With arguments, it runs only those stages: checks/manual/run.sh gpu
 #
 #   pip install -r checks/requirements.txt torch torchvision transformers accelerate \
-#       'mlx[cpu]' mlx-lm mlx-vlm
+#       'mlx[cpu]' mlx-lm mlx-vlm sentencepiece
 #
 # KILN_DEVICES    the backends to compare, such as reference,cpu,gpu
+# KILN_LLAMA_CPP  llama.cpp's source, for its converter and its vocabulary tests
 # KILN_AUDIO      a folder of recordings; see checks/recordings.py
 set -euo pipefail
 cd "$(dirname "$0")/../.."

@@ -2,7 +2,8 @@
 //!
 //! Reads one JSON object a line and writes one. `folder` holds the tokenizer and template. With
 //! `text` it encodes and decodes. With OpenAI's `messages` it renders them, parses each list of
-//! tokens in `replies`, finds the first that its guide bars, and draws `samples` random replies under the request's guide.
+//! tokens in `replies`, finds the first that its guide bars, and draws `samples` random replies under
+//! the request's guide. With `gguf` in place of `folder`, it encodes each of `texts`.
 
 use std::error::Error;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -28,6 +29,11 @@ fn main() -> Outcome<()> {
 }
 
 fn inspect(request: &Value) -> Outcome<Value> {
+    if let Some(file) = request["gguf"].as_str() {
+        let tokenizer = Tokenizer::new(&kiln_checkpoint::gguf::read_tokenizer(file.as_ref())?)?;
+        let bare = items(&request["texts"]).map(|own| tokenizer.encode_bare(text(own)));
+        return Ok(json!({"bare": bare.collect::<Result<Vec<_>, _>>()?}));
+    }
     let folder = Path::new(text(&request["folder"]));
     let tokenizer = Tokenizer::new(&TokenizerSource::read(folder)?)?;
     if let Some(text) = request["text"].as_str() {

@@ -77,7 +77,7 @@ impl Quantization {
 
     pub(crate) fn of(format: Format) -> Option<Self> {
         let mode = match format {
-            Format::Float(_) | Format::Ggml(_) => return None,
+            Format::Float(_) | Format::Nvfp4F16 | Format::Ggml(_) => return None,
             Format::Affine { .. } => Mode::Affine,
             Format::Mxfp4 => Mode::Mxfp4,
             Format::Mxfp8 => Mode::Mxfp8,

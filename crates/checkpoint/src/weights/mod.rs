@@ -133,7 +133,17 @@ impl<'a> Weights<'a> {
         } else if module.has("scales") {
             let (codes, scales) =
                 (module.take("weight")?.stored()?, module.take("scales")?.stored()?);
-            stored::quantized(codes, scales, || module.take("biases")?.stored(), shape, declared)?
+            let matrix = stored::quantized(
+                codes,
+                scales,
+                || module.take("biases")?.stored(),
+                shape,
+                declared,
+            )?;
+            match module.has("global_scale") {
+                true => stored::globally_scaled(matrix, module.take("global_scale")?, shape)?,
+                false => matrix,
+            }
         } else {
             stored::whole(module.take("weight")?, shape)?
         };

@@ -2,7 +2,8 @@
 
 use crate::tensors::{Entry, Tensor, dtype_of};
 use crate::{Error, Quantization, Result};
-use kiln_program::{FloatType, Format, Matrix, Plane, Vector};
+use kiln_program::minifloat::e4m3;
+use kiln_program::{FloatType, Format, Matrix, Plane, RowSource, Vector};
 use safetensors::Dtype;
 use std::ops::Range;
 
@@ -93,6 +94,45 @@ pub(super) fn quantized<'a>(
         tensor.expect_shape(&shape, &basis)?;
     }
     lazy(planes, shape, format)
+}
+
+/// nvfp4 with a `global_scale`: the largest weight of each expert, or of the one matrix.
+pub(super) fn globally_scaled(matrix: Matrix, largest: &Entry, shape: &[usize]) -> Result<Matrix> {
+    /// The largest code times the largest scale, which stands for that weight.
+    const FULL_RANGE: f32 = 6.0 * 448.0;
+    if matrix.format() != Format::Nvfp4 {
+        return Err(Error::tensor(
+            largest.name(),
+            format!("has no meaning for {}", matrix.format()),
+        ));
+    }
+    let factors =
+        vector(largest, &shape[..shape.len() - 2])?.iter().map(|n| n / FULL_RANGE).collect();
+    let (name, size) = (matrix.name().to_owned(), [matrix.rows(), matrix.columns()]);
+    Ok(Matrix::new(&name, size, Format::Nvfp4F16, Rescaled { matrix, factors })?.finite())
+}
+
+struct Rescaled {
+    matrix: Matrix,
+    /// Each for an equal share of the rows.
+    factors: Vec<f32>,
+}
+
+impl RowSource for Rescaled {
+    fn read(
+        &self,
+        rows: Range<usize>,
+        [codes, scales, none]: [&mut [u8]; 3],
+    ) -> kiln_program::Result<()> {
+        let groups = self.matrix.row_bytes(Plane::Scales);
+        let mut stored = vec![0; rows.len() * groups];
+        self.matrix.read_into(rows.clone(), [codes, &mut stored, none])?;
+        for (index, scale) in stored.into_iter().enumerate() {
+            let share = (rows.start + index / groups) * self.factors.len() / self.matrix.rows();
+            FloatType::F16.set(scales, index, e4m3(scale) * self.factors[share]);
+        }
+        Ok(())
+    }
 }
 
 pub(super) fn mxfp4_blocks(blocks: &Tensor, scales: &Tensor, shape: &[usize]) -> Result<Matrix> {

@@ -50,7 +50,7 @@ const fn affine(bits: usize, group: usize, scale_type: FloatType) -> Format {
 }
 
 /// Every code width, and among them every group size and scale type.
-const FORMATS: [Format; 15] = [
+const FORMATS: [Format; 16] = [
     Format::Float(FloatType::F32),
     Format::Float(FloatType::F16),
     BF16,
@@ -66,6 +66,7 @@ const FORMATS: [Format; 15] = [
     Format::Mxfp4,
     Format::Mxfp8,
     Format::Nvfp4,
+    Format::Nvfp4F16,
 ];
 
 /// [`FORMATS`], and every type that only GGUF has.

@@ -59,7 +59,9 @@ pub fn multiply_integers<S: Simd>(simd: S, product: &Product, sums: Sums) {
     const E2M1_LARGEST: u8 = 2 * E2M1_OFFSET;
     match (product.format, product.format.bits()) {
         (Format::Mxfp4, _) => multiply::<S, 4, 8, E2M1_LARGEST>(simd, product, sums),
-        (Format::Nvfp4, _) => multiply::<S, 4, 4, E2M1_LARGEST>(simd, product, sums),
+        (Format::Nvfp4 | Format::Nvfp4F16, _) => {
+            multiply::<S, 4, 4, E2M1_LARGEST>(simd, product, sums)
+        }
         (Format::Ggml(GgmlType::IQ4_NL), _) => multiply::<S, 4, 8, SIGNED>(simd, product, sums),
         (_, 2) => multiply::<S, 2, 8, 3>(simd, product, sums),
         (_, 3) => multiply::<S, 3, 8, 7>(simd, product, sums),
@@ -201,6 +203,7 @@ fn group_scales<S: Simd, const BITS: usize, const LARGEST: u8>(
     if LARGEST == 2 * E2M1_OFFSET {
         let scale = match format {
             Format::Mxfp4 => simd.mul(e8m0(simd, &header.as_chunks().0[0]), simd.splat(0.5)),
+            Format::Nvfp4F16 => simd.mul(simd.load_f16(&header.as_chunks().0[0]), simd.splat(0.5)),
             _ => {
                 // The second half of this is codes, and goes unused.
                 let mut halves = [0; VECTOR];

@@ -16,7 +16,7 @@ use crate::simd::LANES;
 use crate::threads::Threads;
 use kiln_program::ggml::{RUN, iq3_codes};
 use kiln_program::minifloat::{E2M1, e4m3, e8m0};
-use kiln_program::{Format, GgmlType, LoadProgress, Matrix, Network, Plane, Result};
+use kiln_program::{FloatType, Format, GgmlType, LoadProgress, Matrix, Network, Plane, Result};
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
@@ -173,6 +173,7 @@ impl<'a> Packed<'a> {
                 Format::Affine { scale_type, .. } => [lane, LANES + lane]
                     .map(|output| scale_type.get(header, place_in_step(scale_type, output))),
                 Format::Nvfp4 => [e4m3(header[lane]), 0.0],
+                Format::Nvfp4F16 => [FloatType::F16.get(header, lane), 0.0],
                 _ => [e8m0(header[lane]), 0.0],
             };
             let blocks = blocks.chunks(quads * bits / 8 * VECTOR);

@@ -52,7 +52,7 @@ fn spread<const BYTES: usize>(row: &[u8], steps: &mut [u8], place: usize) {
 
 fn band_packer(format: Format) -> fn(Format, [&[u8]; 3], &mut [u8], usize) {
     match format.bits() {
-        _ if format == Format::Nvfp4 => into_band::<4, 4>,
+        _ if format.group() == 16 => into_band::<4, 4>,
         2 => into_band::<2, 8>,
         3 => into_band::<3, 8>,
         4 => into_band::<4, 8>,
@@ -87,6 +87,8 @@ fn into_band<const BITS: usize, const QUADS: usize>(
             (0..)
                 .zip(own)
                 .for_each(|(place, &byte)| header[place_in_header(kind, place, lane)] = byte);
+        } else if format == Format::Nvfp4F16 {
+            header.as_chunks_mut::<2>().0[lane] = scales.as_chunks().0[index];
         } else {
             header[lane] = scales[index];
         }

@@ -10,6 +10,7 @@ pub fn decoder(format: Format) -> (&'static str, Option<FloatType>) {
         Format::Float(float) => ("float", Some(float)),
         Format::Affine { scale_type, .. } => ("affine", Some(scale_type)),
         Format::Mxfp4 | Format::Mxfp8 | Format::Nvfp4 => ("microscaled", None),
+        Format::Nvfp4F16 => ("microscaled", Some(FloatType::F16)),
         Format::Ggml(Q4_0 | Q5_0 | Q8_0 | Q4_K | Q5_K) => ("affine", Some(FloatType::F16)),
         Format::Ggml(Q2_K | Q3_K | Q6_K) => ("half_runs", None),
         Format::Ggml(IQ4_NL | IQ4_XS | IQ3_S) => ("codebook", None),

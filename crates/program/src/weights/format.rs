@@ -67,6 +67,8 @@ pub enum Format {
     Mxfp8,
     /// E2M1 codes times an E4M3 scale, in groups of 16.
     Nvfp4,
+    /// As [`Format::Nvfp4`], with f16 scales into which a scale for the whole tensor is folded.
+    Nvfp4F16,
     /// One of GGUF's types that is none of the above.
     Ggml(GgmlType),
 }
@@ -89,7 +91,7 @@ impl Format {
         match self {
             Self::Float(float) => 8 * float.bytes(),
             Self::Affine { bits, .. } => bits,
-            Self::Mxfp4 | Self::Nvfp4 => 4,
+            Self::Mxfp4 | Self::Nvfp4 | Self::Nvfp4F16 => 4,
             Self::Mxfp8 => 8,
             Self::Ggml(kind) => kind.bits(),
         }
@@ -101,7 +103,7 @@ impl Format {
             Self::Float(_) => 1,
             Self::Affine { group, .. } => group,
             Self::Mxfp4 | Self::Mxfp8 => 32,
-            Self::Nvfp4 => 16,
+            Self::Nvfp4 | Self::Nvfp4F16 => 16,
             Self::Ggml(kind) => kind.group(),
         }
     }
@@ -121,6 +123,7 @@ impl Format {
             (Self::Affine { group, scale_type, .. }, _) => columns / group * scale_type.bytes(),
             (Self::Float(_), _) | (_, Plane::Biases) => 0,
             (Self::Ggml(kind), _) => columns / kind.group() * kind.header_bytes(),
+            (Self::Nvfp4F16, _) => 2 * columns / self.group(),
             (_, Plane::Scales) => columns / self.group(),
         }
     }
@@ -134,6 +137,7 @@ impl Format {
             (_, Plane::Codes) => true,
             (Self::Affine { scale_type, .. }, _) => scale_type.all_finite(bytes),
             (Self::Ggml(kind), _) => kind.all_finite(bytes),
+            (Self::Nvfp4F16, _) => FloatType::F16.all_finite(bytes),
             _ => lacks(E8M0_NAN),
         }
     }
@@ -152,6 +156,7 @@ impl Format {
                     (scale_type.get(scales, group), scale_type.get(biases, group))
                 }
                 Self::Nvfp4 => (e4m3(scales[group]), 0.0),
+                Self::Nvfp4F16 => (FloatType::F16.get(scales, group), 0.0),
                 _ => (e8m0(scales[group]), 0.0),
             };
             for (column, weight) in (group * self.group()..).zip(weights) {
@@ -177,6 +182,7 @@ impl fmt::Display for Format {
             Self::Mxfp4 => f.write_str("mxfp4"),
             Self::Mxfp8 => f.write_str("mxfp8"),
             Self::Nvfp4 => f.write_str("nvfp4"),
+            Self::Nvfp4F16 => f.write_str("nvfp4-f16"),
             Self::Ggml(kind) => kind.fmt(f),
         }
     }

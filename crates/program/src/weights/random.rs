@@ -1,7 +1,7 @@
 //! Seeded random weights, for tests, self-tests and benchmarks of a bare shape.
 
 use super::ggml::{GgmlType, Header};
-use super::{Format, Matrix, Plane, Vector, minifloat};
+use super::{FloatType, Format, Matrix, Plane, Vector, minifloat};
 use crate::Result;
 use half::f16;
 use std::ops::Range;
@@ -93,6 +93,11 @@ fn fill_row(format: Format, plane: Plane, deviation: f32, random: &mut Random, o
         (Format::Ggml(kind), _) => {
             for bytes in out.chunks_mut(kind.header_bytes()) {
                 kind.write_header(header(kind, deviation, random), bytes);
+            }
+        }
+        (Format::Nvfp4F16, _) => {
+            for index in 0..out.len() / 2 {
+                FloatType::F16.set(out, index, (0.5 + random.unit()) * deviation / E2M1_RMS);
             }
         }
         (Format::Nvfp4, _) => {
