@@ -305,3 +305,100 @@ def lfm2(r: Random) -> Case:
     config |= {"conv_bias": r.choice([True, False]), "block_ff_dim": 250, "block_multiple_of": 64}
     config |= {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0}
     return Case("Lfm2ForCausalLM", config)
+
+
+@case
+def lfm2_moe(r: Random) -> Case:
+    config = decoder(r, "lfm2_moe", "head_dim rms_norm_eps", **qwen_experts(r), hidden_size=128)
+    config |= {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+    config |= {"norm_eps": 1e-4, "conv_L_cache": 3, "conv_bias": False, "num_dense_layers": 1}
+    config |= {"use_expert_bias": True, "norm_topk_prob": True, "routed_scaling_factor": 1.5}
+    return Case("Lfm2MoeForCausalLM", config | {"tie_word_embeddings": True})
+
+
+def by_layer_type(theta: float, **full: Any) -> Config:
+    sliding = {"rope_type": "default", "rope_theta": 200.0}
+    full |= {"rope_theta": theta, "partial_rotary_factor": 0.5}
+    return {"full_attention": full, "sliding_attention": sliding}
+
+
+@case
+def lfm3(r: Random) -> Case:
+    config = decoder(r, "lfm3", "rms_norm_eps", num_hidden_layers=3, sliding_window=window(r))
+    config |= {"layer_types": ["conv", "full_attention", "sliding_attention"], "norm_eps": 1e-4}
+    config["rope_parameters"] = by_layer_type(config.pop("rope_theta"), rope_type="proportional")
+    return Case("Lfm3ForCausalLM", config | {"conv_L_cache": 7})
+
+
+@case
+def lfm3_plain(r: Random) -> Case:
+    """Without its switches, and with the RoPE type that the published config names."""
+    config = lfm3(r).config | {"use_sandwich_norm": False, "use_attention_gate": False}
+    config["rope_parameters"]["full_attention"]["rope_type"] = "default"
+    return Case("Lfm3ForCausalLM", config)
+
+
+@case
+def laguna(r: Random) -> Case:
+    config = decoder(r, "laguna", **qwen_experts(r), num_hidden_layers=3, sliding_window=window(r))
+    config["rope_parameters"] = by_layer_type(config.pop("rope_theta"), **yarn(beta_fast=64.0))
+    config |= {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
+    config |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "gating": "per-head"}
+    config |= {"num_attention_heads_per_layer": [4, 6, 6], "moe_routed_scaling_factor": 2.5}
+    config |= {"shared_expert_intermediate_size": 128, "moe_router_logit_softcapping": 3.0}
+    return Case("LagunaForCausalLM", config)
+
+
+@case
+def mixtral(r: Random) -> Case:
+    config = decoder(r, "mixtral", "head_dim", hidden_size=128, sliding_window=window(r))
+    config |= {"num_local_experts": 6, "num_experts_per_tok": 2}
+    return Case("MixtralForCausalLM", config, for_mlx={"sliding_window": None})
+
+
+@case
+def minimax_m2(r: Random) -> Case:
+    config = decoder(r, "minimax_m2", num_local_experts=6, num_experts_per_tok=2, rotary_dim=16)
+    return Case("MiniMaxM2ForCausalLM", config | {"shared_intermediate_size": 0})
+
+
+@case
+def glm4_moe(r: Random) -> Case:
+    config = decoder(r, "glm4_moe", attention_bias=True, use_qk_norm=True, rope_scaling=None)
+    config |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_shared_experts": 1}
+    config |= {"moe_intermediate_size": 64, "first_k_dense_replace": 1, "norm_topk_prob": True}
+    config |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
+    config |= {"partial_rotary_factor": 0.5, "num_nextn_predict_layers": 0}
+    return Case("Glm4MoeForCausalLM", config | {"tie_word_embeddings": False})
+
+
+@case
+def granite(r: Random) -> Case:
+    config = decoder(r, "granite", "head_dim", hidden_size=128, attention_bias=False)
+    config |= {"embedding_multiplier": 3.0, "attention_multiplier": 0.25, "mlp_bias": False}
+    return Case("GraniteForCausalLM", config | {"residual_multiplier": 0.4, "logits_scaling": 1.5})
+
+
+@case
+def gemma2(r: Random) -> Case:
+    config = decoder(r, "gemma2", "tie_word_embeddings", hidden_size=64, sliding_window=window(r))
+    config |= {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}
+    config["query_pre_attn_scalar"] = 48
+    # mlx-lm has no window here.
+    return Case("Gemma2ForCausalLM", config, for_mlx={"sliding_window": 4096})
+
+
+@case
+def ministral3(r: Random) -> Case:
+    config = decoder(r, "ministral3", max_position_embeddings=512)
+    rope = yarn(original_max_position_embeddings=16, mscale=1.0, mscale_all_dim=1.0)
+    rope |= {"rope_theta": config.pop("rope_theta"), "llama_4_scaling_beta": 0.1}
+    return Case("Ministral3ForCausalLM", config | {"rope_parameters": rope})
+
+
+@case
+def mistral3(r: Random) -> Case:
+    vision = {"model_type": "pixtral", "hidden_size": 32, "intermediate_size": 32, "head_dim": 32}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    config = wrapper("mistral3", ministral3(r).config, vision)
+    return Case("Mistral3ForConditionalGeneration", config)

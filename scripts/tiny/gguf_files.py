@@ -22,8 +22,8 @@ import convert_hf_to_gguf  # noqa: E402
 
 from . import cases, checkpoints  # noqa: E402
 
-# GGUF has no key for Qwen's windows.
-CASES = [name for name in cases.CASES if name != "qwen3_windowed"]
+# GGUF has no key for Qwen's windows, and the converter makes every LFM3's RoPE proportional.
+CASES = [name for name in cases.CASES if name not in ("qwen3_windowed", "lfm3_plain")]
 NORMAL, CONTROL = 1, 3
 # Gemma 4's vocabulary is of raw text, and has its own words around an image.
 IN_GEMMA4 = {"Ġ": "▁", "Ċ": "\n", "<|image_pad|>": "<|image|>"}
@@ -34,10 +34,16 @@ def as_gguf_can_say(case: cases.Case) -> cases.Case:
     """Gives the settings that the converter drops the values of the published models."""
     text = case.config.get("text_config", case.config)
     match text["model_type"]:
-        case "mistral":
+        case "mistral" | "mixtral":
             text["sliding_window"] = None
         case "qwen3_moe":
             text |= {"norm_topk_prob": True, "mlp_only_layers": []}
+        case "gemma2":
+            text |= {"query_pre_attn_scalar": text["head_dim"], "rope_theta": 10000.0}
+        case "lfm2_moe":
+            text["routed_scaling_factor"] = 1.0
+        case "laguna":
+            text["moe_router_logit_softcapping"] = 0.0
         case "lfm2":
             text["conv_bias"] = False
         case "gemma3_text":
@@ -119,6 +125,8 @@ def convert(folder: Path, file: Path, *flags: str) -> Path:
     arguments = ["convert", str(folder), "--outfile", str(file), "--outtype", "f32", *flags]
     with (
         patch.object(convert_hf_to_gguf, "get_model_class", with_our_vocabulary),
+        # Mistral 3's class hands all of its work to a subclass of this one.
+        patch("conversion.llama.LlamaModel.set_vocab", write_vocabulary),
         patch.object(sys, "argv", arguments),
     ):
         convert_hf_to_gguf.main()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +57,7 @@ def matrix_deviation(name: str, inputs: int, model_type: str) -> float:
         gain = 1.3
     elif ".out_proj" in name:
         gain = 0.4  # recurrent layers amplify rounding
-    elif "down_proj" in name and any(part in name for part in (".experts.", ".switch_")):
+    elif re.search(r"\.(experts\.|switch_).*(down_proj|w2)", name):
         gain = 0.05 if model_type == "gpt_oss" else 0.3
     elif model_type == "gpt_oss" and ".experts." in name:
         gain = 4.0  # so that the gate reaches its clamp
@@ -77,7 +78,7 @@ def vector_spread(name: str, config: Config) -> tuple[float, float]:
         gain = 0.15 if "post_feedforward_layernorm_2" in name else gain
     unconverted = "quantization" not in config and "linear_attn" not in name
     is_hybrid = family.startswith(("qwen3_5", "qwen3_next"))
-    offset = 1.0 if family.startswith("gemma3") or (is_hybrid and unconverted) else 0.0
+    offset = 1.0 if family.startswith(("gemma2", "gemma3")) or (is_hybrid and unconverted) else 0.0
     if name.endswith(("model.norm.weight", "embedding_norm.weight")):
         return 0.0 - offset, 1.0  # without mixed signs, a tied model only repeats its input
     return gain - offset, 0.2 * gain

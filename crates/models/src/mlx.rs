@@ -11,11 +11,17 @@ use kiln_checkpoint::{Config, Result};
 /// form of the last.
 const FLOAT_MODULES: [&str; 5] =
     ["vision_tower.", "vision_model.", "embed_vision.", "connector.", "audio_tower.conv_out."];
-const ROUTERS: [&str; 4] = [".gate", ".shared_expert_gate", ".router", ".router.proj"];
+const ROUTERS: [&str; 5] =
+    [".gate", ".gate.proj", ".shared_expert_gate", ".router", ".router.proj"];
 
 pub fn precision(decoder: Option<&Config>, tensor: &str) -> Precision {
     if FLOAT_MODULES.iter().any(|module| tensor.starts_with(module)) {
         return Precision::Float;
+    }
+    if decoder
+        .is_some_and(|config| config.get::<String>("model_type").is_ok_and(|own| own == "mixtral"))
+    {
+        return Precision::Usual;
     }
     let module = tensor.trim_end_matches(".weight");
     match ROUTERS.iter().any(|router| module.ends_with(router)) {
@@ -37,7 +43,7 @@ pub fn respell(export: &mut Export, top: &Config, decoder: Option<&Config>) -> R
     export.set(decoder, "tie_word_embeddings", export.shape("lm_head.weight").is_none());
     set_rope(export, decoder, &RopeSettings::read(decoder)?)?;
     let model_type: String = top.get("model_type")?;
-    if model_type.starts_with("gemma") && !model_type.ends_with("_text") {
+    if model_type.starts_with("gemma") && top.has("text_config") {
         // mlx-lm takes it from the top level only.
         let entries = export.shape("embed_tokens.weight").map(|shape| shape[0]);
         export.set(top, "vocab_size", entries);

@@ -8,6 +8,8 @@ pub enum Activation {
     Gelu,
     GeluTanh,
     Sigmoid,
+    /// `ln(1 + e^x)`.
+    Softplus,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
     Clamp {
@@ -32,6 +34,7 @@ impl Activation {
                 0.5 * x * (1.0 + (root_two_over_pi * (x + 0.044715 * x * x * x)).tanh())
             }
             Self::Sigmoid => sigmoid(x),
+            Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
             Self::SoftCap(cap) => cap * (x / cap).tanh(),
             Self::Clamp { min, max } => x.max(min).min(max),
             Self::ClampedSwish { alpha, limit } => x.min(limit) * sigmoid(alpha * x.min(limit)),

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 const MAX_LAYERS: usize = 1024;
 
 /// Keys that change what a model computes, in ways that no family here has.
-const UNSUPPORTED: [&str; 5] = [
-    "attention.temperature_scale",
+const UNSUPPORTED: [&str; 4] = [
     "attention.max_alibi_bias",
     "attention.clamp_kqv",
     "attention.qk_clip",
@@ -31,6 +30,9 @@ impl<'a> Conversion<'a> {
         let mut this = Self { fields, architecture, tensors, config: json!({}), layers: 0 };
         for key in UNSUPPORTED {
             fields.only(&this.key(key), 0)?;
+        }
+        if architecture != "mistral3" {
+            fields.only(&this.key("attention.temperature_scale"), 0)?;
         }
         fields.only(&this.key("attention.causal"), true)?;
         let blocks = this.size("block_count")?;
@@ -106,16 +108,35 @@ impl<'a> Conversion<'a> {
         (0..self.layers).map(|layer| format!("blk.{layer}."))
     }
 
-    /// Says how much of each head is rotated, where that is not all of it.
+    /// Says how much of each head is rotated.
     pub fn partial_rope(&mut self) -> Result<()> {
+        self.set(json!({"partial_rotary_factor": self.rotated_share("rope.dimension_count")?}));
+        Ok(())
+    }
+
+    pub fn rotated_share(&self, key: &str) -> Result<f64> {
         let width = self.known("head_dim")?;
-        if let Some(rotated) =
-            self.optional::<usize>("rope.dimension_count")?.filter(|&n| n != width)
-        {
-            // The half keeps the product from being rounded down.
-            self.set(json!({"partial_rotary_factor": (rotated as f64 + 0.5) / width as f64}));
-        } else {
-            self.set(json!({"partial_rotary_factor": 1}));
+        Ok(share(self.optional(key)?.unwrap_or(width), width))
+    }
+
+    /// The settings of a RoPE that turns only its fastest pairs. The converter divides the others'
+    /// frequencies by 1e30.
+    pub fn proportional_rope(&mut self) -> Result<Value> {
+        let divisors = self.tensors.get("rope_freqs.weight")?.numbers()?;
+        self.tensors.0.remove("rope_freqs.weight");
+        let turned = divisors.iter().filter(|&&divisor| divisor < 1e20).count();
+        Ok(
+            json!({"rope_type": "proportional", "partial_rotary_factor": share(turned, divisors.len())}),
+        )
+    }
+
+    /// The converter keeps one of YaRN's two strengths, divided by `factor`. They are equal in
+    /// every published model.
+    pub fn set_yarn_strength(&mut self, factor: f64) -> Result<()> {
+        if let Some(stored) = self.optional::<f64>("rope.scaling.yarn_log_multiplier")? {
+            for key in ["mscale", "mscale_all_dim"] {
+                self.config["rope_scaling"][key] = (factor * stored).into();
+            }
         }
         Ok(())
     }
@@ -148,4 +169,9 @@ impl<'a> Conversion<'a> {
         }
         Ok(scaling)
     }
+}
+
+/// The half keeps the product with `whole` from being rounded down.
+fn share(part: usize, whole: usize) -> f64 {
+    if part == whole { 1.0 } else { (part as f64 + 0.5) / whole as f64 }
 }

@@ -77,6 +77,7 @@ impl Words {
             "llama3" | "llama-v3" | "llama-bpe" | "falcon3" | "lfm2" | "glm4" | "chatglm-bpe"
             | "dbrx" | "smaug-bpe" => by_letters(r"\p{L}", "{1,3}"),
             "qwen2" | "deepseek-r1-qwen" => by_letters(r"\p{L}", ""),
+            "laguna" => [vec![r"\n+".into()], by_letters(r"\p{L}", "")].concat(),
             "qwen35" => by_letters(r"\p{L}\p{M}", ""),
             "gpt-4o" | "minimax-m2" => by_case(&format!("{CONTRACTIONS}?"), "{1,3}"),
             "tekken" | "pixtral" => by_case("", ""),
@@ -100,7 +101,7 @@ impl Words {
             ]),
             _ => {
                 let known = "llama-bpe, qwen2, qwen35, gpt-4o, tekken, glm4, lfm2, smollm, \
-                             deepseek-llm, deepseek-v3 and gpt-2";
+                             laguna, deepseek-llm, deepseek-v3 and gpt-2";
                 return Err(fields.unsupported(KEY, &format!("the pre-tokenizers {known}")));
             }
         };

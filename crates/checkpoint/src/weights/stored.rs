@@ -167,3 +167,42 @@ fn lazy(planes: Vec<Tensor>, shape: &[usize], format: Format) -> Result<Matrix> 
     };
     Ok(Matrix::new(&name, [rows.iter().product(), columns], format, read)?.finite())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensors::Prepared;
+
+    /// Two experts of one row, from `mlx.core.quantize`, and the numbers from its `dequantize`.
+    #[test]
+    fn a_global_scale_is_applied_to_each_expert_as_in_mlx() {
+        let codes: [[u32; 4]; 2] = [
+            [1433143644, 3724372420, 3407716162, 2601218921],
+            [2925471218, 2890131742, 292400117, 4190917466],
+        ];
+        let scales: [[u8; 2]; 2] = [[126, 125], [123, 126]];
+        let read = move |plane: Plane, rows: Range<usize>, out: &mut [u8]| {
+            out.copy_from_slice(match plane {
+                Plane::Codes => bytemuck::cast_slice(&codes[rows]),
+                _ => scales[rows].as_flattened(),
+            });
+            Ok(())
+        };
+        let matrix = Matrix::new("experts", [2, 32], Format::Nvfp4, read).unwrap();
+        let largest = Prepared::from_numbers("scale", vec![2], vec![0.201_707_87, 7.320_054_5]);
+        let scaled =
+            globally_scaled(matrix, &Entry::Prepared(largest.unwrap()), &[2, 1, 32]).unwrap();
+        for (row, expected) in
+            [[0.100_853_93, -0.046_825_04], [-5.751_471, -0.610_004_54]].iter().enumerate()
+        {
+            let found = scaled.read(row..row + 1).unwrap().decode();
+            // An f16 rounds by at most 2^-11.
+            assert!(
+                [1, 30]
+                    .iter()
+                    .zip(expected)
+                    .all(|(&column, right)| (found[column] / right - 1.0).abs() < 5e-4)
+            );
+        }
+    }
+}

@@ -6,12 +6,13 @@ use crate::{Sensitivity::Exact, Size, Trial};
 use kiln_program::op::{Elementwise, Embed, EmbedIndex, Norm, NormKind, Operand};
 use kiln_program::{Activation, Format, NetworkBuilder, Random, Result, Space, Token, TokenId};
 
-pub const ACTIVATIONS: [Activation; 8] = [
+pub const ACTIVATIONS: [Activation; 9] = [
     Activation::Identity,
     Activation::Silu,
     Activation::Gelu,
     Activation::GeluTanh,
     Activation::Sigmoid,
+    Activation::Softplus,
     Activation::SoftCap(3.0),
     Activation::Clamp { min: -0.5, max: 1.5 },
     Activation::ClampedSwish { alpha: 1.702, limit: 1.5 },

@@ -71,6 +71,15 @@ fn gelu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     simd.mul_add(simd.mul(size, simd.splat(-0.5)), erfc, simd.max(x, simd.splat(0.0)))
 }
 
+/// `ln(1 + e)` is `2 atanh(e / (2 + e))`, whose series converges fast for `e` up to 1.
+#[inline(always)]
+fn softplus<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    const SERIES: [f32; 7] = [2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 0.4, 2.0 / 3.0, 2.0];
+    let small = exp(simd, simd.mul(abs(simd, x), simd.splat(-1.0)));
+    let z = simd.div(small, simd.add(small, simd.splat(2.0)));
+    simd.mul_add(polynomial(simd, simd.mul(z, z), SERIES), z, simd.max(x, simd.splat(0.0)))
+}
+
 #[inline(always)]
 fn apply<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
     match activation {
@@ -83,6 +92,7 @@ fn apply<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
             times_sigmoid(simd, x, root_eight_over_pi, cubic)
         }
         Activation::Sigmoid => times_sigmoid(simd, simd.splat(1.0), 1.0, x),
+        Activation::Softplus => softplus(simd, x),
         Activation::SoftCap(cap) => {
             simd.sub(times_sigmoid(simd, simd.splat(2.0 * cap), 2.0 / cap, x), simd.splat(cap))
         }

@@ -22,6 +22,8 @@ fn activate(x: f32) -> f32 {
     return x * sigmoid(1.5957692 * (near + 0.044715 * near * near * near));
 {% elif activation == "sigmoid" %}
     return sigmoid(x);
+{% elif activation == "softplus" %}
+    return max(x, 0.0) + log(1.0 + exp(-min(abs(x), 80.0)));
 {% elif activation == "soft_cap" %}
     return soft_cap(x, CAP);
 {% elif activation == "clamp" %}

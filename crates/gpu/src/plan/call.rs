@@ -168,6 +168,7 @@ impl Call {
             Activation::Gelu => ("gelu", self),
             Activation::GeluTanh => ("gelu_tanh", self),
             Activation::Sigmoid => ("sigmoid", self),
+            Activation::Softplus => ("softplus", self),
             Activation::SoftCap(cap) => ("soft_cap", self.float("cap", cap)),
             Activation::Clamp { min, max } => {
                 ("clamp", self.float("floor", min).float("ceiling", max))

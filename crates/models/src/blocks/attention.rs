@@ -1,7 +1,7 @@
 //! Self-attention over a paged cache, with any number of key heads.
 
 use super::decoder::{Decoder, Stream};
-use super::linear::{Bias, affine};
+use super::linear::{Bias, affine, repeat};
 use super::norm::RmsNorms;
 use super::rope::{RopeSettings, RopeSpan};
 use kiln_checkpoint::{Config, Result, Weights};
@@ -46,6 +46,7 @@ impl Heads {
 pub struct SelfAttention {
     pub heads: Heads,
     pub scale: f32,
+    pub soft_cap: Option<f32>,
     pub rope: Arc<Rope>,
     pub pool: Pool,
     pub visibility: Visibility,
@@ -88,6 +89,7 @@ impl SelfAttention {
             heads,
             scale: (heads.width as f32).sqrt().recip(),
             rope: rope.build(span(rope, heads.width)?, decoder.context_length)?,
+            soft_cap: None,
             pool: Pool::Full,
             visibility: Visibility::Causal,
             input_bias: bias,
@@ -114,10 +116,31 @@ impl SelfAttention {
 
     /// Projects the input, caches its keys and values, and returns the op that attends to them.
     pub fn project(&self, p: &mut Builder, module: &Weights, input: Value) -> Result<Attention> {
+        let parts = p.linears(input, self.projections(module, input)?)?;
+        self.attend(p, module, parts)
+    }
+
+    /// To the query, the key and the value.
+    pub fn projections(&self, module: &Weights, input: Value) -> Result<[Affine; 3]> {
         let query = self.projection(&module.at("q_proj"), self.heads.query_width(), input)?;
         let [key, value] = self.key_and_value(module, input)?;
-        let parts = p.linears(input, [query, key, value])?;
-        self.attend(p, module, parts)
+        Ok([query, key, value])
+    }
+
+    /// As [`SelfAttention::project`], beside a `g_proj` with so many outputs. Also returns those,
+    /// each repeated over its share of the heads' width.
+    pub fn project_gated(
+        &self,
+        p: &mut Builder,
+        module: &Weights,
+        input: Value,
+        gates: usize,
+    ) -> Result<(Attention, Value)> {
+        let [query, key, value] = self.projections(module, input)?;
+        let gate = module.at_any("g_proj", &["gate_proj"]).matrix("", &[gates, input.width])?;
+        let [query, key, value, gate] = p.linears(input, [query, key, value, gate.into()])?;
+        let gate = if gates == query.width { gate } else { repeat(p, gate, query.width / gates)? };
+        Ok((self.attend(p, module, [query, key, value])?, gate))
     }
 
     pub fn projection(&self, module: &Weights, outputs: usize, input: Value) -> Result<Affine> {
@@ -167,6 +190,7 @@ impl SelfAttention {
             query_norm: self.head_norm(module, 0)?,
             rope: Some(self.rope.clone()),
             visibility: self.visibility,
+            soft_cap: self.soft_cap,
             ..Attention::causal(cache, query, self.scale)
         })
     }

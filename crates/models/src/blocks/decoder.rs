@@ -6,7 +6,7 @@ use super::norm::RmsNorms;
 use super::rope::RopeSettings;
 use crate::source::{Outline, Source};
 use kiln_checkpoint::{Config, Error, Result, Weights};
-use kiln_program::op::{Embed, EmbedIndex, Projection, Splice, SpliceMedia};
+use kiln_program::op::{Embed, EmbedIndex, Norm, Projection, Splice, SpliceMedia};
 use kiln_program::{Activation, Builder, Matrix, NetworkBuilder, Pool, Value};
 use serde_json::json;
 
@@ -26,6 +26,10 @@ pub struct Decoder<'a> {
     pub last_norm: &'static str,
     /// Applied to the logits.
     pub head_activation: Activation,
+    /// Multiplies the logits, before that.
+    pub logit_scale: f32,
+    /// Multiplies the embeddings in [`Decoder::pre_norm`].
+    pub embedding_scale: f32,
     source: &'a Source<'a>,
     embeddings: Matrix,
 }
@@ -70,6 +74,8 @@ impl<'a> Decoder<'a> {
             context_length: context_length(&rope, source.options.max_context)?,
             last_norm: "norm",
             head_activation: Activation::Identity,
+            logit_scale: 1.0,
+            embedding_scale: 1.0,
             embeddings: source.body.matrix("embed_tokens", &shape)?,
             config,
             rope,
@@ -85,6 +91,24 @@ impl<'a> Decoder<'a> {
         let layers = self.source.body.at("layers");
         let indices = 0..self.config.size("num_hidden_layers")?;
         Ok(indices.map(|index| Layer { index, weights: layers.at(index) }).collect())
+    }
+
+    /// The RoPE of one kind of layer, in a family whose `rope_parameters` has a section for each.
+    pub fn rope_of(&self, layer_type: &str) -> Result<RopeSettings> {
+        RopeSettings::from_section(
+            &self.config,
+            self.config.section("rope_parameters")?.section(layer_type)?,
+        )
+    }
+
+    /// Accepts the layers that draft several tokens at once, which follow the model's own.
+    pub fn ignore_draft_layers(&self) -> Result<()> {
+        let (config, layers) = (&self.config, self.source.body.at("layers"));
+        let count = config.optional_size("num_nextn_predict_layers")?;
+        let count = count.or(config.optional_size("num_mtp_layers")?).unwrap_or(0);
+        let first = config.size("num_hidden_layers")?;
+        (first..first + count.min(MAX_LAYERS)).for_each(|layer| layers.at(layer).ignore(""));
+        Ok(())
     }
 
     /// The pages for a layer of that kind. A window that no sequence can outgrow is none.
@@ -128,7 +152,7 @@ impl<'a> Decoder<'a> {
     ) -> Result<Outline> {
         self.config.only("per_layer_config", json!({}))?;
         let (layers, deep_stack) = (self.layers()?, self.source.media.deep_stack_layers);
-        let mut x = self.embed(1.0)?;
+        let mut x = self.embed(self.embedding_scale)?;
         for layer in &layers {
             let normed = self.norm(x, &layer.at(norms[0]))?;
             x = mix(&mut self, layer, Stream { normed, residual: x })?;
@@ -152,7 +176,8 @@ impl<'a> Decoder<'a> {
 
     /// Turns the output rows into logits.
     pub fn finish(mut self, output_rows: Value) -> Result<Outline> {
-        let normed = self.norm(output_rows, &self.source.body.at(self.last_norm))?;
+        let norm = self.norms.of(output_rows, &self.source.body.at(self.last_norm))?;
+        let normed = self.p.push(Norm { scale: self.logit_scale, ..norm })?;
         let head = Projection { activation: self.head_activation, ..self.head()?.into() };
         let logits = self.p.linear(normed, head, None)?;
         self.p.set_logits(logits)?;

@@ -99,6 +99,18 @@ impl Experts {
         Self { count: self.count + 1, ..*self }.apply(p, input, route, stacked)
     }
 
+    /// As [`Experts::apply`], with the weights of the `module` that holds the router too.
+    pub fn apply_from(
+        &self,
+        p: &mut Builder,
+        module: &Weights,
+        input: Value,
+        route: Route,
+    ) -> Result<Combine> {
+        let weights = self.load(&module.at("experts"), &module.at("switch_mlp"), input.width)?;
+        self.apply(p, input, route, weights)
+    }
+
     /// The gate, up and down weights of all experts. Hugging Face's layouts have them under
     /// `experts`, and MLX's under `stacked`.
     pub fn load(&self, experts: &Weights, stacked: &Weights, width: usize) -> Result<[Affine; 3]> {
@@ -108,8 +120,13 @@ impl Experts {
             if !experts.has("0") {
                 return Ok(stacked.matrix(name, shape)?.into());
             }
-            let each = (0..self.count)
-                .map(|expert| experts.as_stored().at(expert).matrix(name, &shape[1..]));
+            let each = (0..self.count).map(|expert| {
+                experts
+                    .as_stored()
+                    .at(expert)
+                    .at_any(name, &[GatedMlp::NUMBERED[part]])
+                    .matrix("", &shape[1..])
+            });
             Ok::<Affine, kiln_checkpoint::Error>(
                 Matrix::stack(each.collect::<Result<_>>()?)?.into(),
             )

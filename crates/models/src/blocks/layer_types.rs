@@ -14,11 +14,11 @@ pub fn layer_types(
     kinds_of_layers(config, "layer_types", [FULL, other], by_rule)
 }
 
-/// A list in the config that gives each layer one of two kinds.
-pub fn kinds_of_layers(
+/// A list in the config that gives each layer one of those kinds.
+pub fn kinds_of_layers<const N: usize>(
     config: &Config,
     key: &str,
-    kinds: [&'static str; 2],
+    kinds: [&'static str; N],
     by_rule: impl Fn(usize) -> &'static str,
 ) -> Result<Vec<&'static str>> {
     let layers = config.size("num_hidden_layers")?;

@@ -1,6 +1,6 @@
 use kiln_checkpoint::{Config, Result, Weights};
-use kiln_program::Matrix;
-use kiln_program::op::Affine;
+use kiln_program::op::{Affine, HeadLinear};
+use kiln_program::{Builder, Matrix, Value};
 
 /// Whether a linear layer has a bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,13 @@ pub fn unfuse<const N: usize>(fused: &Affine, lengths: [usize; N]) -> Result<[Af
         offset += length;
     }
     Ok(std::array::from_fn(|index| parts[index].clone()))
+}
+
+/// Repeats each number of a row so many times, such as a gate for each head over its width.
+pub fn repeat(p: &mut Builder, input: Value, times: usize) -> Result<Value> {
+    let (heads, outputs) = (input.width, input.width * times);
+    let weight = Matrix::from_f32("repeat", [outputs, 1], vec![1.0; outputs])?;
+    Ok(p.push(HeadLinear { input, weight, heads, carried: 0 })?)
 }
 
 /// Whether two matrices are stored alike, byte for byte.

@@ -15,6 +15,8 @@ pub struct GatedMlp {
 
 impl GatedMlp {
     pub const NAMES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+    /// What Mistral's and Liquid's checkpoints call the same three.
+    pub const NUMBERED: [&str; 3] = ["w1", "w3", "w2"];
 
     pub fn new(inner: usize, activation: Activation) -> Self {
         Self { inner, activation, bias: Bias::Without, names: Self::NAMES }
@@ -39,7 +41,7 @@ impl GatedMlp {
     pub fn load(&self, module: &Weights, width: usize) -> Result<[Affine; 3]> {
         let (widen, narrow) = ([self.inner, width], [width, self.inner]);
         let load = |part: usize, shape: [usize; 2]| {
-            affine(&module.at(self.names[part]), &shape, self.bias)
+            affine(&module.at_any(self.names[part], &[Self::NUMBERED[part]]), &shape, self.bias)
         };
         Ok([load(0, widen)?, load(1, widen)?, load(2, narrow)?])
     }

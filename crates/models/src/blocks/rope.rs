@@ -108,6 +108,11 @@ impl RopeSettings {
         Ok((if self.kind == Kind::LongRope { self.original_length.min(most) } else { most }, most))
     }
 
+    /// The length that the model was trained on before it was stretched.
+    pub fn original_length(&self) -> f64 {
+        self.original_length
+    }
+
     /// The span of a family that may rotate only the first part of each head.
     pub fn partial_span(&self, head_width: usize) -> Result<RopeSpan> {
         Ok(RopeSpan::first((head_width as f64 * self.share()?) as usize))

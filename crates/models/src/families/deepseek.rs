@@ -28,7 +28,7 @@ pub fn v2(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         _ => return Err(config.unsupported("topk_method", "greedy and group_limited_greedy")),
     };
     let mixture = Mixture::read(config, Scoring::Softmax, groups)?;
-    build(decoder, source, &mixture, Expansion::Fused)
+    build(decoder, &mixture, Expansion::Fused)
 }
 
 pub fn v3(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
@@ -37,7 +37,7 @@ pub fn v3(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         "n_shared_experts": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": true,
         "n_group": 8, "topk_group": 4,
     });
-    sigmoid_routed(Decoder::new(source, network, defaults)?, source)
+    sigmoid_routed(Decoder::new(source, network, defaults)?)
 }
 
 pub fn glm4_moe_lite(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
@@ -47,33 +47,21 @@ pub fn glm4_moe_lite(source: &Source, network: &mut NetworkBuilder) -> Result<Ou
         "n_group": 1, "topk_group": 1, "qk_nope_head_dim": 192, "v_head_dim": 256,
         "rms_norm_eps": 1e-5,
     });
-    sigmoid_routed(Decoder::new(source, network, defaults)?, source)
+    sigmoid_routed(Decoder::new(source, network, defaults)?)
 }
 
-fn sigmoid_routed(decoder: Decoder, source: &Source) -> Result<Outline> {
-    let config = &decoder.config;
-    config.only("scoring_func", "sigmoid")?;
-    config.only("topk_method", "noaux_tc")?;
-    let mixture = Mixture::read(config, Scoring::Sigmoid, groups(config, 2)?)?;
-    build(decoder, source, &mixture, Expansion::Split)
+fn sigmoid_routed(decoder: Decoder) -> Result<Outline> {
+    let mixture = Mixture::sigmoid(&decoder.config)?;
+    build(decoder, &mixture, Expansion::Split)
 }
 
-fn build(
-    decoder: Decoder,
-    source: &Source,
-    mixture: &Mixture,
-    layout: Expansion,
-) -> Result<Outline> {
+fn build(decoder: Decoder, mixture: &Mixture, layout: Expansion) -> Result<Outline> {
     let config = &decoder.config;
     config.only("moe_layer_freq", 1)?;
     let dense_layers: usize = config.get("first_k_dense_replace")?;
     let by_rule = |layer| if layer < dense_layers { "dense" } else { "sparse" };
     let kinds = kinds_of_layers(config, "mlp_layer_types", ["dense", "sparse"], by_rule)?;
-    // The layers that draft several tokens at once follow the model's own.
-    let draft_layers = config.optional_size("num_nextn_predict_layers")?;
-    for layer in 0..draft_layers.or(config.optional_size("num_mtp_layers")?).unwrap_or(0) {
-        source.body.at("layers").at(kinds.len() + layer).ignore("");
-    }
+    decoder.ignore_draft_layers()?;
     let attention = LatentAttention::read(&decoder, layout)?;
     decoder.pre_norm(
         |d, layer, x| attention.apply(&mut d.p, &layer.at("self_attn"), x),
@@ -99,7 +87,7 @@ fn groups(config: &Config, ranked_by: usize) -> Result<Option<ExpertGroups>> {
     Ok((kept != count).then_some(ExpertGroups { count, kept, ranked_by }))
 }
 
-struct Mixture {
+pub struct Mixture {
     experts: Experts,
     shared_experts: Option<usize>,
     /// Of the dense and shared MLPs.
@@ -111,6 +99,13 @@ struct Mixture {
 }
 
 impl Mixture {
+    /// As DeepSeek-V3 routes.
+    pub fn sigmoid(config: &Config) -> Result<Self> {
+        config.only("scoring_func", "sigmoid")?;
+        config.only("topk_method", "noaux_tc")?;
+        Self::read(config, Scoring::Sigmoid, groups(config, 2)?)
+    }
+
     fn read(config: &Config, scoring: Scoring, groups: Option<ExpertGroups>) -> Result<Self> {
         let mlp = GatedMlp::read(config, "moe_intermediate_size")?;
         Ok(Self {
@@ -124,7 +119,7 @@ impl Mixture {
         })
     }
 
-    fn apply(&self, d: &mut Decoder, layer: &Layer, x: Stream) -> Result<Value> {
+    pub fn apply(&self, d: &mut Decoder, layer: &Layer, x: Stream) -> Result<Value> {
         let Self { experts, bias, scoring, groups, normalize, scale, .. } = *self;
         let (p, module, input) = (&mut d.p, layer.at("mlp"), x.normed);
         let shape = [experts.count, input.width];

@@ -29,6 +29,15 @@ pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     let pattern = d.config.size("sliding_window_pattern")?;
     let kinds = layer_types(&d.config, SLIDING, |layer| (layer + 1) % pattern == 0)?;
     let [global, local] = [attention(&d, source, FULL)?, attention(&d, source, SLIDING)?];
+    sandwiched(d, &kinds, [global, local])
+}
+
+/// The layers of Gemma 2 and 3, each with the attention of its kind.
+pub fn sandwiched(
+    mut d: Decoder,
+    kinds: &[&str],
+    [global, local]: [SelfAttention; 2],
+) -> Result<Outline> {
     let mlp = GatedMlp::new(
         d.config.size("intermediate_size")?,
         activation(&d.config, "hidden_activation")?,
@@ -103,11 +112,14 @@ pub fn decoder<'a>(
     ];
     common.into_iter().for_each(|(key, value)| defaults[key] = value);
     let mut decoder = Decoder::new(source, network, defaults)?;
-    if decoder.config.has("final_logit_softcapping") {
-        let cap = decoder.config.positive("final_logit_softcapping")?;
-        decoder.head_activation = Activation::SoftCap(cap as f32);
+    if let Some(cap) = soft_cap(&decoder.config, "final_logit_softcapping")? {
+        decoder.head_activation = Activation::SoftCap(cap);
     }
     Ok(decoder)
+}
+
+pub fn soft_cap(config: &Config, key: &str) -> Result<Option<f32>> {
+    config.optional::<f32>(key)?.map(|_| Ok(config.positive(key)? as f32)).transpose()
 }
 
 /// `scale * (residual + norm(input))`.

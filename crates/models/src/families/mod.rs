@@ -1,11 +1,20 @@
 //! One file for each family, and the table that finds it.
 
 mod deepseek;
+mod gemma2;
 pub mod gemma3;
 pub mod gemma4;
+mod glm4_moe;
 mod gpt_oss;
+mod granite;
+mod laguna;
 mod lfm2;
+mod lfm2_moe;
+mod lfm3;
 mod llama;
+mod minimax_m2;
+mod ministral3;
+mod mixtral;
 mod phi3;
 pub mod qwen;
 mod qwen3_5;
@@ -30,6 +39,10 @@ type Build = fn(&Source, &mut NetworkBuilder) -> Result<Outline>;
 const FAMILIES: &[Family] = &[
     family("llama", "Llama", llama::llama),
     family("mistral", "Mistral", llama::mistral),
+    family("mixtral", "Mixtral", mixtral::build),
+    family("ministral3", "Ministral 3", ministral3::build),
+    family("mistral3", "Mistral 3", ministral3::mistral3),
+    family("granite", "Granite", granite::build),
     family("qwen2", "Qwen2", qwen::qwen2),
     family("qwen3", "Qwen3", qwen::qwen3),
     family("qwen3_moe", "Qwen3-MoE", qwen::qwen3_moe),
@@ -40,6 +53,7 @@ const FAMILIES: &[Family] = &[
     family("qwen3_5_moe_text", "Qwen3.5-MoE", qwen3_5::mixture),
     family("qwen3_vl", "Qwen3-VL", qwen3_vl::dense).seeing(&QWEN),
     family("qwen3_vl_moe", "Qwen3-VL-MoE", qwen3_vl::mixture).seeing(&QWEN),
+    family("gemma2", "Gemma 2", gemma2::build),
     family("gemma3", "Gemma 3", gemma3::multimodal),
     family("gemma3_text", "Gemma 3", gemma3::text),
     family("gemma4", "Gemma 4", gemma4::multimodal).seeing(&GEMMA4),
@@ -49,9 +63,14 @@ const FAMILIES: &[Family] = &[
     family("deepseek_v2", "DeepSeek-V2", deepseek::v2),
     family("deepseek_v3", "DeepSeek-V3", deepseek::v3),
     family("glm4_moe_lite", "GLM-4.7-Flash", deepseek::glm4_moe_lite),
+    family("glm4_moe", "GLM-4.5", glm4_moe::build),
+    family("minimax_m2", "MiniMax-M2", minimax_m2::build),
+    family("laguna", "Laguna", laguna::build),
     family("gpt_oss", "gpt-oss", gpt_oss::build),
     family("phi3", "Phi-3", phi3::build),
     family("lfm2", "LFM2", lfm2::build),
+    family("lfm2_moe", "LFM2-MoE", lfm2_moe::build),
+    family("lfm3", "LFM3", lfm3::build),
     family("idefics3", "SmolVLM", smolvlm::build).seeing(&SMOLVLM),
     family("smolvlm", "SmolVLM", smolvlm::build).seeing(&SMOLVLM),
     family("whisper", "Whisper", whisper::build),

@@ -67,6 +67,7 @@ impl GgmlType {
         ][self as usize]
     }
 
+    #[inline]
     pub const fn bits(self) -> usize {
         match self {
             Q2_K => 2,
@@ -78,6 +79,7 @@ impl GgmlType {
         }
     }
 
+    #[inline]
     pub const fn field_bits(self) -> usize {
         match self {
             Q4_0 | Q5_0 | Q8_0 | IQ4_NL => 0,
@@ -87,20 +89,24 @@ impl GgmlType {
         }
     }
 
+    #[inline]
     pub const fn group(self) -> usize {
         if self.field_bits() == 0 { RUN } else { 8 * RUN }
     }
 
     /// Whether each half of a run has a scale of its own.
+    #[inline]
     pub const fn scales_halves(self) -> bool {
         matches!(self, Q2_K | Q3_K | Q6_K)
     }
 
+    #[inline]
     pub const fn has_minimum(self) -> bool {
         matches!(self, Q2_K | Q4_K | Q5_K)
     }
 
     /// Whole words for a super-block, so Q3_K, Q6_K and IQ3_S take two bytes more than in a file.
+    #[inline]
     pub const fn header_bytes(self) -> usize {
         match self.field_bits() {
             0 => 2,
