@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import SMOL, Server, serving
-from samples import AGENT, PLAIN
-from tiny_models import write_scripted
+from support.harness import SMOL, Server, serving
+from support.samples import AGENT, PLAIN
+from support.tiny_models import write_scripted
 
 # These need torch, mlx, a hardware GPU or many minutes; name the folder to run them.
 collect_ignore = ["manual"]

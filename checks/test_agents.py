@@ -7,8 +7,8 @@ import re
 import openai
 import pytest
 
-from harness import serving, user, wait_until
-from samples import (
+from support.harness import serving, user, wait_until
+from support.samples import (
     AGENT_CALLS,
     CHAT,
     CHAT_ROUTES,
@@ -28,7 +28,7 @@ from samples import (
     text_of,
     tokens_of,
 )
-from tiny_models import TEMPLATE, write_scripted
+from support.tiny_models import TEMPLATE, write_scripted
 
 PDF = base64.b64encode(b"%PDF-1.7\n").decode()
 PIXEL = base64.b64encode(GIF).decode()

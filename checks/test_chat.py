@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from harness import SMOL, serving, user
-from samples import (
+from support.harness import SMOL, serving, user
+from support.samples import (
     AGENT_CALLS,
     AGENT_TEXT,
     AGENT_THINKING,
@@ -23,7 +23,7 @@ from samples import (
     asking,
     text_of,
 )
-from tiny_models import write_scripted
+from support.tiny_models import write_scripted
 
 CAPITAL = [user("What is the capital of France?")]
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import KILN, PATIENCE_SECONDS, ROOT, SMOL, serving
-from tiny_models import write_hybrid
+from support.harness import KILN, PATIENCE_SECONDS, ROOT, SMOL, serving
+from support.tiny_models import write_hybrid
 
 GREEDY = ["--device", "cpu", "--temperature", "0"]
 QUESTION = "What is the capital of France?"

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 
-from samples import COMPLETIONS, PLAIN_TEXT
+from support.samples import COMPLETIONS, PLAIN_TEXT
 
 SENTENCE = "The capital of France is Paris, and the capital of Italy is"
 

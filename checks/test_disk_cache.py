@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
-from harness import KILN, Server, serving, user, wait_until
-from images import SMOLVLM, data_url, questions
-from random_models import greedy_chat, write_random
-from samples import CHAT
-from tiny_models import write_scripted
+from support.harness import KILN, Server, serving, user, wait_until
+from support.images import SMOLVLM, data_url, questions
+from support.random_models import greedy_chat, write_random
+from support.samples import CHAT
+from support.tiny_models import write_scripted
 
 SYSTEM = {"role": "system", "content": "Answer in as few words as the question allows. " * 3}
 FIRST = [SYSTEM, user("Which of the rivers that I listed yesterday is the longest? " * 4)]

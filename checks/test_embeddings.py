@@ -8,8 +8,8 @@ import numpy as np
 import openai
 import pytest
 
-from harness import SMOL, serving, serving_several, user
-from samples import CHAT
+from support.harness import SMOL, serving, serving_several, user
+from support.samples import CHAT
 
 ANSWERS = json.loads((Path(__file__).parent / "embedding_answers.json").read_text())
 QUERY, TEXTS = ANSWERS["query"], ANSWERS["texts"]

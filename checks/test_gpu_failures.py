@@ -3,8 +3,8 @@
 import subprocess
 from pathlib import Path
 
-from harness import serving
-from tiny_models import write_hybrid
+from support.harness import serving
+from support.tiny_models import write_hybrid
 
 REQUEST = {"prompt": list(range(5, 45)), "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 

@@ -26,9 +26,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from crowd import random_tokens
-from harness import KILN, SMOL, Server, free_port, serving, user, wait_until
-from loads import (
+from support.crowd import random_tokens
+from support.harness import KILN, SMOL, Server, free_port, serving, user, wait_until
+from support.loads import (
     AMBIGUOUS,
     COUNT,
     RIGHT_RECURSIVE,
@@ -46,8 +46,8 @@ from loads import (
     together,
     tools,
 )
-from samples import CHAT, COMPLETIONS
-from tiny_models import TEMPLATE, write_hybrid, write_tokenizer
+from support.samples import CHAT, COMPLETIONS
+from support.tiny_models import TEMPLATE, write_hybrid, write_tokenizer
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="reads the process's use from /proc"

@@ -9,7 +9,7 @@ import sys
 import httpx
 import pytest
 
-from harness import KILN, free_port
+from support.harness import KILN, free_port
 
 STAND_IN = """
 import json, os, sys, urllib.request

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 
-from harness import serving, wait_until
-from samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, asking, tokens_of
+from support.harness import serving, wait_until
+from support.samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, asking, tokens_of
 
 ENDLESS = {"limit": 30_000, "ignore_eos": True}
 

@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
-from crowd import (
+from support.crowd import (
     assert_a_crowd_gets_what_each_gets_alone,
     assert_the_ceiling_holds,
     random_tokens,
     score_a_long_prompt,
 )
-from harness import serving
-from samples import COMPLETIONS
-from tiny_models import write_hybrid
+from support.harness import serving
+from support.samples import COMPLETIONS
+from support.tiny_models import write_hybrid
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 

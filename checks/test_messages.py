@@ -3,8 +3,8 @@
 import anthropic
 import pytest
 
-from harness import user
-from samples import (
+from support.harness import user
+from support.samples import (
     AGENT_CALLS,
     AGENT_TEXT,
     AGENT_THINKING,

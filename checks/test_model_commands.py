@@ -10,9 +10,9 @@ import subprocess
 
 import pytest
 
-from harness import KILN, ROOT, SMOL, free_port, running, serving_several
-from samples import CHAT, asking, text_of
-from tiny_models import write_scripted
+from support.harness import KILN, ROOT, SMOL, free_port, running, serving_several
+from support.samples import CHAT, asking, text_of
+from support.tiny_models import write_scripted
 
 
 def kiln(*words, answer=""):

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness import serving
-from recordings import RATE, TINY, write_wav
-from samples import AGENT_THINKING, GIF, PLAIN_TEXT
-from tiny_models import write_scripted
+from support.harness import serving
+from support.recordings import RATE, TINY, write_wav
+from support.samples import AGENT_THINKING, GIF, PLAIN_TEXT
+from support.tiny_models import write_scripted
 
 HTML = '<img src=x onerror="window.ran = 1"><script>window.ran = 1</script>'
 MARKDOWN = [

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from crowd import random_tokens
-from harness import KILN, serving, user
-from random_models import FAMILIES, greedy_chat, write_random
-from samples import COMPLETIONS
-from tiny_models import TEMPLATE
+from support.crowd import random_tokens
+from support.harness import KILN, serving, user
+from support.random_models import FAMILIES, greedy_chat, write_random
+from support.samples import COMPLETIONS
+from support.tiny_models import TEMPLATE
 
 # As in Qwen3.5's template, a reply opens with a block that its turn later lacks.
 REWRITING = r"""

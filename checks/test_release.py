@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from surface import surface
+from support.surface import surface
 
 RELEASES = sorted((Path(__file__).parent / "releases").glob("*.txt"))
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from harness import serving, user
-from samples import (
+from support.harness import serving, user
+from support.samples import (
     ANTHROPIC_TOOL,
     CHAT,
     CHAT_ROUTES,
@@ -21,7 +21,7 @@ from samples import (
     text_of,
     tokens_of,
 )
-from tiny_models import CONTEXT, STRICT_TEMPLATE, write_scripted
+from support.tiny_models import CONTEXT, STRICT_TEMPLATE, write_scripted
 
 every_route = pytest.mark.parametrize("route", ROUTES)
 IM_END = 257

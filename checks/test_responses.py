@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from harness import serving, user
-from samples import (
+from support.harness import serving, user
+from support.samples import (
     AGENT_CALLS,
     AGENT_TEXT,
     AGENT_THINKING,
@@ -15,7 +15,7 @@ from samples import (
     RESPONSES_TOOL,
     asking,
 )
-from tiny_models import write_scripted
+from support.tiny_models import write_scripted
 
 
 def create(server, **fields):

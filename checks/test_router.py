@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import free_port, running, serving, user, wait_until
-from samples import CHAT, CHAT_ROUTES, PLAIN_TEXT, asking, text_of, tokens_of
+from support.harness import free_port, running, serving, user, wait_until
+from support.samples import CHAT, CHAT_ROUTES, PLAIN_TEXT, asking, text_of, tokens_of
 
 
 @pytest.fixture

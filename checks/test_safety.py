@@ -9,8 +9,8 @@ import anthropic
 import openai
 import pytest
 
-from harness import KILN, serving, user
-from samples import CHAT, CHAT_ROUTES, GIF, MESSAGES, RESPONSES, ROUTES, asking
+from support.harness import KILN, serving, user
+from support.samples import CHAT, CHAT_ROUTES, GIF, MESSAGES, RESPONSES, ROUTES, asking
 
 
 def image_part(route, url):

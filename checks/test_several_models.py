@@ -14,10 +14,10 @@ import numpy as np
 import openai
 import pytest
 
-from harness import KILN, SMOL, serving, serving_several, user, wait_until
-from recordings import RATE, TINY, write_wav
-from samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, asking, text_of
-from tiny_models import write_scripted
+from support.harness import KILN, SMOL, serving, serving_several, user, wait_until
+from support.recordings import RATE, TINY, write_wav
+from support.samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, asking, text_of
+from support.tiny_models import write_scripted
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 AUDIO = "/v1/audio/transcriptions"

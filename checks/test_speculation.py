@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from harness import KILN, SMOL, serving, user
-from random_models import FAMILIES, greedy_chat, write_random
-from samples import COMPLETIONS
-from speculation_tasks import TASKS
+from support.harness import KILN, SMOL, serving, user
+from support.random_models import FAMILIES, greedy_chat, write_random
+from support.samples import COMPLETIONS
+from support.speculation_tasks import TASKS
 
 
 def replies(model, drafter, prompts, tokens):

@@ -13,8 +13,8 @@ import numpy as np
 import openai
 import pytest
 
-from harness import KILN, Server, serving, user, wait_until
-from recordings import (
+from support.harness import KILN, Server, serving, user, wait_until
+from support.recordings import (
     BASE,
     CLIPS,
     RATE,

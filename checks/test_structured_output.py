@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from harness import serving, user
-from samples import (
+from support.harness import serving, user
+from support.samples import (
     AGENT_TEXT,
     AGENT_THINKING,
     ANTHROPIC_TOOL,
@@ -25,7 +25,7 @@ from samples import (
     asking,
     text_of,
 )
-from tiny_models import write_hybrid
+from support.tiny_models import write_hybrid
 
 WORD = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": -9, "maximum": 9}

@@ -3,8 +3,8 @@
 import os
 import subprocess
 
-from harness import KILN, serving
-from tiny_models import write_hybrid
+from support.harness import KILN, serving
+from support.tiny_models import write_hybrid
 
 
 def test_a_tuned_table_is_kept_and_used_and_a_damaged_one_is_not(tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import KILN
-from recordings import TINY, clip, ffmpeg, words
+from support.harness import KILN
+from support.recordings import TINY, clip, ffmpeg, words
 
 PICTURE = "-f lavfi -i color=s=64x64:r=5:d=22"
 LATE = f"{PICTURE} -itsoffset 10 -i SPEECH -map 1 -map 2"

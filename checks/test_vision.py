@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from harness import KILN, serving, user
-from images import (
+from support.harness import KILN, serving, user
+from support.images import (
     ANSWER_TOKENS,
     ANSWERS,
     SMOLVLM,
@@ -18,8 +18,8 @@ from images import (
     questions,
     responses_image,
 )
-from samples import CHAT, CHAT_ROUTES, GIF, MESSAGES, RESPONSES, asking
-from tiny.pictures import saved
+from support.samples import CHAT, CHAT_ROUTES, GIF, MESSAGES, RESPONSES, asking
+from support.tiny.pictures import saved
 
 QUESTIONS = questions()
 RECORDED = json.loads(ANSWERS.read_text())["answers"]

@@ -14,7 +14,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from make_fixtures import fold
-from tiny import weights
+from support.tiny import weights
 
 FIXTURES = Path(__file__).parent.parent / "crates/kiln/fixtures/embedding"
 WORDS = ["<s>", "<pad>", "</s>", "<unk>", *"abcdefghijkl"]

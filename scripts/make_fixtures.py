@@ -18,8 +18,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from tiny import cases, checkpoints, references, weights
-from tiny.weights import Recipe
+from support.tiny import cases, checkpoints, references, weights
+from support.tiny.weights import Recipe
 
 FIXTURES = Path(__file__).parent.parent / "crates/models/fixtures"
 TOKENS = 48

@@ -18,8 +18,8 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 from transformers.image_transforms import convert_to_rgb
 
-from tiny.pictures import exif, noisy_picture, saved
-from tiny.vision_references import opened
+from support.tiny.pictures import exif, noisy_picture, saved
+from support.tiny.vision_references import opened
 
 FIXTURE = Path(__file__).parent.parent / "crates/media/fixtures/images.json"
 WIDTH, HEIGHT = 11, 7

@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 
 from make_fixtures import fold
-from tiny import speech
+from support.tiny import speech
 
 FIXTURES = Path(__file__).parent.parent / "crates/kiln/fixtures/speech"
 # Shorter than Qwen3-ASR's least input; and several of its blocks, with a part of a chunk last.

@@ -17,9 +17,9 @@ from typing import Any
 from mlx_vlm.convert import convert
 
 from make_fixtures import fold
-from tiny import vision
-from tiny.pictures import noisy_picture, saved
-from tiny.vision_references import Message, MlxVlm, Transformers
+from support.tiny import vision
+from support.tiny.pictures import noisy_picture, saved
+from support.tiny.vision_references import Message, MlxVlm, Transformers
 
 FIXTURES = Path(__file__).parent.parent / "crates/kiln/fixtures/vision"
 # One for each tower.

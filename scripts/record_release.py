@@ -1,13 +1,13 @@
 #!/usr/bin/env python3
 """Records what programs can see of a released binary, which every later one is held to.
 
-KILN_BIN=RELEASED_BINARY PYTHONPATH=checks scripts/record_release.py > checks/releases/VERSION.txt
+KILN_BIN=RELEASED_BINARY scripts/record_release.py > checks/releases/VERSION.txt
 """
 
 import tempfile
 from pathlib import Path
 
-from surface import surface
+from support.surface import surface
 
 with tempfile.TemporaryDirectory() as folder:
     lines = surface(Path(folder))

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Records transformers' greedy answers about the pictures that checks/test_vision.py draws.
 
-PYTHONPATH=checks scripts/record_smolvlm.py
+scripts/record_smolvlm.py
 """
 
 import json
@@ -10,8 +10,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from images import ANSWER_TOKENS, ANSWERS, SMOLVLM, questions
-from tiny.vision_references import Transformers
+from support.images import ANSWER_TOKENS, ANSWERS, SMOLVLM, questions
+from support.tiny.vision_references import Transformers
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Records what transformers makes of the real clips, for checks that run without torch.
 
-KILN_AUDIO=FOLDER PYTHONPATH=checks scripts/record_whisper.py
+KILN_AUDIO=FOLDER scripts/record_whisper.py
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from recordings import BASE, CLIPS, RATE, TINY, WAVS, clip, samples_of
+from support.recordings import BASE, CLIPS, RATE, TINY, WAVS, clip, samples_of
 
 ANSWERS = Path(__file__).parent.parent / "checks/whisper_answers.json"
 PROMPT = "MISTER JOHN DASHWOOD, OF NORLAND PARK, HAD A SISTER."

@@ -25,12 +25,10 @@ from typing import Any
 
 import httpx
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "checks"))
-
-import loads
-from harness import SMOL, Server, serving_several, user
-from samples import CHAT, CHAT_TOOL, COMPLETIONS, ROUTES, asking, text_of, tokens_of
-from tiny_models import write_hybrid
+from support import loads
+from support.harness import SMOL, Server, serving_several, user
+from support.samples import CHAT, CHAT_TOOL, COMPLETIONS, ROUTES, asking, text_of, tokens_of
+from support.tiny_models import write_hybrid
 
 WORDS = ["clay", "fire", "glaze", "wheel", "ash", "river", "stone", "naïve", "窯", "🔥", "42"]
 # Small enough that the cache fills, and requests wait and evict.

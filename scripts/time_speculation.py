@@ -1,6 +1,6 @@
 """Times greedy replies with and without a drafter, in turns, through the server.
 
-PYTHONPATH=checks python scripts/time_speculation.py
+python scripts/time_speculation.py
 """
 
 import argparse
@@ -8,9 +8,9 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import SMOL, Server, serving, user
-from samples import CHAT
-from speculation_tasks import TASKS
+from support.harness import SMOL, Server, serving, user
+from support.samples import CHAT
+from support.speculation_tasks import TASKS
 
 TOPICS = ["tides", "bread", "chess", "glass", "bees", "maps", "coal", "jazz"]
 FORMS = ["Explain the history of {}.", "Write a short story about {}."]

@@ -9,9 +9,9 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from harness import serving
 from near_ties import F32_TIE, NEAR, Tie, watching
-from tiny.cases import VOCABULARY
+from support.harness import serving
+from support.tiny.cases import VOCABULARY
 
 # The mean error in nats: of f32, of f16 operands, and of int8 activations.
 TOLERANCES = {"reference": 0.001, "gpu": 0.05, "cpu": 0.1}

@@ -6,7 +6,7 @@
 #
 # KILN_DEVICES    the backends to compare, such as reference,cpu,gpu
 # KILN_LLAMA_CPP  llama.cpp's source, for its converter and its vocabulary tests
-# KILN_AUDIO      a folder of recordings; see checks/recordings.py
+# KILN_AUDIO      a folder of recordings; see scripts/support/recordings.py
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 

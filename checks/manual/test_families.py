@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from harness import KILN
 from parity import DEVICES, SEEDS, check_tiny
-from tiny import cases, checkpoints, references
+from support.harness import KILN
+from support.tiny import cases, checkpoints, references
 
 # mlx-lm loads gpt-oss only with its experts in mxfp4, and lacks LFM3.
 WITH_MLX_COPY = [name for name in cases.CASES if name not in ("gpt_oss", "lfm3", "lfm3_plain")]

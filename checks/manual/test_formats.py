@@ -8,9 +8,9 @@ import mlx_lm
 import pytest
 from tokenizers import Tokenizer
 
-from harness import KILN, SMOL, serving
 from parity import DEVICES, assert_close
-from tiny.references import by_mlx
+from support.harness import KILN, SMOL, serving
+from support.tiny.references import by_mlx
 
 TEXT = (
     "A kiln is an insulated oven that gets hot enough to turn clay into pottery. "

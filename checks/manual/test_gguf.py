@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import KILN, serving
-from images import chat_message
 from parity import DEVICES, SEEDS, check_tiny
-from tiny import cases, checkpoints, gguf_files, references, vision
-from tiny.pictures import noisy_picture, saved
+from support.harness import KILN, serving
+from support.images import chat_message
+from support.tiny import cases, checkpoints, gguf_files, references, vision
+from support.tiny.pictures import noisy_picture, saved
 
 INSPECT = Path(KILN).parent / "examples/inspect"
 VOCABULARIES = ["deepseek-llm", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2"]

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crowd import random_tokens
-from harness import serving
 from parity import assert_close
-from random_models import FAMILIES, greedy_chat, write_random
-from samples import COMPLETIONS
+from support.crowd import random_tokens
+from support.harness import serving
+from support.random_models import FAMILIES, greedy_chat, write_random
+from support.samples import COMPLETIONS
 from test_prefix_reuse import (
     FIRST_TURN,
     LATER_CHATS,

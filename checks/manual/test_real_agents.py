@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from harness import KILN, PATIENCE_SECONDS, serving
-from samples import CHAT, asking, calls_of, offering, pieces_of
-from tiny_models import TEMPLATE, write_scripted
+from support.harness import KILN, PATIENCE_SECONDS, serving
+from support.samples import CHAT, asking, calls_of, offering, pieces_of
+from support.tiny_models import TEMPLATE, write_scripted
 
 QUESTION = "What is the weather in Paris?"
 COMMAND = "echo kiln > proof.txt"

@@ -9,11 +9,21 @@ import time
 
 import pytest
 
-from harness import KILN, serving
 from parity import DEVICES, SEEDS, assert_close
 from record_whisper import ANSWERS, Whisper
-from recordings import BASE, CLIPS, TINY, check_medley, clip, medley, samples_of, words, write_wav
-from tiny import speech
+from support.harness import KILN, serving
+from support.recordings import (
+    BASE,
+    CLIPS,
+    TINY,
+    check_medley,
+    clip,
+    medley,
+    samples_of,
+    words,
+    write_wav,
+)
+from support.tiny import speech
 
 RECORDED = json.loads(ANSWERS.read_text())
 # The reference backend would take minutes for each window of real weights.

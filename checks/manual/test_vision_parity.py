@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import KILN, serving
-from images import chat_message
-from tiny import checkpoints, vision
-from tiny.pictures import noisy_picture, saved
-from tiny.vision_references import MlxVlm, Transformers
+from support.harness import KILN, serving
+from support.images import chat_message
+from support.tiny import checkpoints, vision
+from support.tiny.pictures import noisy_picture, saved
+from support.tiny.vision_references import MlxVlm, Transformers
 
 SEED = int(os.environ.get("KILN_SEED", "1"))
 DEVICES = os.environ.get("KILN_DEVICES", "reference,cpu,gpu").split(",")

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from harness import user
+from support.harness import user
 
 # The emoji is spread over three tokens.
 PLAIN: list[str | bytes] = [

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from harness import ROOT, Server
-from samples import CHAT
-from tiny_models import TEMPLATE, write_tokenizer
+from support.harness import ROOT, Server
+from support.samples import CHAT
+from support.tiny_models import TEMPLATE, write_tokenizer
 
 # One for each kind of cache that cannot simply be cut at a page, and MLA.
 FAMILIES = {"hybrid": "qwen3_5", "windowed": "gemma4", "mla": "deepseek_v3"}

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from harness import KILN, Server, serving
-from recordings import RATE, TINY, write_wav
-from samples import (
+from support.harness import KILN, Server, serving
+from support.recordings import RATE, TINY, write_wav
+from support.samples import (
     AGENT,
     ANTHROPIC_TOOL,
     CHAT,
@@ -22,7 +22,7 @@ from samples import (
     RESPONSES_TOOL,
     asking,
 )
-from tiny_models import write_scripted
+from support.tiny_models import write_scripted
 
 ASKED: dict[str, dict[str, Any]] = {
     CHAT: {"tools": [CHAT_TOOL], "logprobs": True, "top_logprobs": 1},

@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from tiny.pictures import exif, saved
+from support.tiny.pictures import exif, saved
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-ANSWERS = Path(__file__).with_name("smolvlm_answers.json")
+ANSWERS = Path(__file__).parents[2] / "checks/smolvlm_answers.json"
 ANSWER_TOKENS = 24
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import httpx
 
-from harness import Server, user
-from samples import CHAT, COMPLETIONS
+from support.harness import Server, user
+from support.samples import CHAT, COMPLETIONS
 
 COUNT = "/v1/messages/count_tokens"
 SHORT = {"prompt": "Hi", "max_tokens": 1}

@@ -17,7 +17,7 @@ import anthropic
 import httpx
 import openai
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 KILN = str(Path(os.environ.get("KILN_BIN", ROOT / "target/release/kiln")).resolve())
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Only there to end a hang: a first start downloads the model, and CI machines are slow.

@@ -4,8 +4,8 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import SMOL, Server, serving
-from samples import CHAT, COMPLETIONS, asking, text_of
+from support.harness import SMOL, Server, serving
+from support.samples import CHAT, COMPLETIONS, asking, text_of
 
 CLIENTS = 64
 

@@ -1,0 +1,1 @@
+"""What the checks and the scripts share: servers, tiny models, sample requests and recordings."""
