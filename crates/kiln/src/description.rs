@@ -16,6 +16,12 @@ pub struct Summary {
     pub work: Work,
     /// Whether it has a vision tower.
     pub takes_images: bool,
+    /// Whether its chat template knows of thinking.
+    pub thinks: bool,
+    /// Whether it has the tokens for fill-in-the-middle. Known only once it is downloaded.
+    pub infills: bool,
+    /// The number of weights in its matrices.
+    pub parameters: u64,
     /// How its files store the weights: `safetensors`, `mlx` or `gguf`.
     pub format: String,
     /// The bits of most of its weights, without their scales.
@@ -68,6 +74,9 @@ impl Summary {
             family: built.family.into(),
             work: Work::of(built),
             takes_images: built.vision.is_ok(),
+            thinks: package.templates().is_ok_and(|it| kiln_chat::can_think(&it)),
+            infills: package.tokenizer().is_ok_and(|it| kiln_chat::can_infill(&it)),
+            parameters: matrices.iter().map(|it| (it.rows() * it.columns()) as u64).sum(),
             format: format.into(),
             bits: commonest.map_or(0, |(&bits, _)| bits),
             weight_bytes: bytes_by_bits.values().sum(),

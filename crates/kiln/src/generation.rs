@@ -69,6 +69,17 @@ impl Generation {
         })
     }
 
+    /// Ends every unfinished choice as a token limit would, with the events that are still due.
+    pub fn stop(&mut self) {
+        for (choice, running) in
+            self.choices.iter_mut().enumerate().filter(|it| it.1.ticket.is_some())
+        {
+            let mut events = Vec::new();
+            running.finish(FinishReason::Length, &mut events);
+            self.ready.extend(events.into_iter().map(|event| Update { choice, event }));
+        }
+    }
+
     /// When the first token was received, which may be long before it gives an event.
     pub fn first_token_at(&self) -> Option<Instant> {
         self.first_token

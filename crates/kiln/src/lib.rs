@@ -56,7 +56,8 @@ pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;
 pub use host::Host;
 pub use kiln_chat::{
-    ChatOptions, Message, OutputFormat, Part, PromptEnd, Role, Tool, ToolCall, ToolChoice,
+    ChatOptions, Infill, InfillPrompt, Message, OutputFormat, Part, PromptEnd, Role, Tool,
+    ToolCall, ToolChoice,
 };
 pub use kiln_engine::{
     DiskStats, DiskUsage, InvalidSampling, Occupancy, Sampling, ScoredToken, Stats, Usage,

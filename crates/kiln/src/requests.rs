@@ -69,6 +69,16 @@ impl Model {
         self.generate(prompts.iter().map(prepare).collect::<Result<_>>()?, options, 0)
     }
 
+    /// The prompt, for [`Model::complete`], that has a code model fill a gap. Its stop tokens belong
+    /// in [`GenerateOptions::stop_tokens`].
+    pub fn infill_prompt(&self, infill: &crate::Infill) -> Result<crate::InfillPrompt> {
+        self.refuse_far_too_long(&[&infill.prefix, &infill.suffix])?;
+        let (mut prompt, _) =
+            self.read_text(|| kiln_chat::infill_prompt(&self.0.tokenizer, infill))?;
+        prompt.stop_tokens.retain(|&token| (token as usize) < self.info().vocabulary);
+        Ok(prompt)
+    }
+
     /// The prompt that [`Model::chat`] would give the model, however long it is.
     pub fn chat_tokens(&self, messages: &[Message], chat: &ChatOptions) -> Result<Vec<u32>> {
         self.refuse_other_work()?;

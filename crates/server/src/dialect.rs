@@ -13,6 +13,7 @@ pub struct Dialect {
     pub takes_any_name: bool,
     /// Ends a stream that has been answered with 200, but whose reply has not begun.
     pub fail: fn(&ApiError, &mut Frames),
+    pub keep_alive: fn(&mut Frames),
 }
 
 impl Dialect {
@@ -23,6 +24,7 @@ impl Dialect {
 
 pub const OPENAI: Dialect = Dialect {
     takes_any_name: false,
+    keep_alive: Frames::keep_alive,
     fail: |error, stream| {
         stream.data(&error.openai_body());
         stream.done();
@@ -45,5 +47,8 @@ pub const RESPONSES: Dialect = Dialect {
     ..OPENAI
 };
 
-pub const ANTHROPIC: Dialect =
-    Dialect { takes_any_name: true, fail: |error, stream| stream.typed(&error.anthropic_body()) };
+pub const ANTHROPIC: Dialect = Dialect {
+    takes_any_name: true,
+    fail: |error, stream| stream.typed(&error.anthropic_body()),
+    ..OPENAI
+};

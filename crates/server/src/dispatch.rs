@@ -13,7 +13,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use kiln::Work;
 use tokio::time::timeout;
 
-use crate::body::JsonBody;
+use crate::body::{JsonBody, Parsed};
 use crate::dialect::{Dialect, OPENAI};
 use crate::error::Result;
 use crate::exchange::Exchange;
@@ -62,13 +62,21 @@ pub fn compute(work: Work, read: fn(&Served, &Object) -> Result<Pending>) -> Met
     post(async move |app: State<App>, exchange: Extension<Arc<Exchange>>, body: JsonBody| {
         let body = body.parse().await?;
         let wanted = OPENAI.wants(body.root()?.optional("model")?, Some(work));
-        let mut served = app.0.serve(wanted).await?;
-        served.model = served.model.charged_to(body.account.clone());
-        let kept = Kept::new(&body.account, false)?;
-        let (tokens, answer) = body.read(move |request| read(&served, request)).await?;
-        exchange.record().usage.get_or_insert_default().prompt_tokens = tokens;
-        kept.until_sent(answer.await?).await
+        computed(app.0.serve(wanted).await?, body, read, &exchange).await
     })
+}
+
+pub async fn computed(
+    mut served: Served,
+    body: Parsed,
+    read: fn(&Served, &Object) -> Result<Pending>,
+    exchange: &Exchange,
+) -> Result<Response> {
+    served.model = served.model.charged_to(body.account.clone());
+    let kept = Kept::new(&body.account, false)?;
+    let (tokens, answer) = body.read(move |request| read(&served, request)).await?;
+    exchange.record().usage.get_or_insert_default().prompt_tokens = tokens;
+    kept.until_sent(answer.await?).await
 }
 
 /// Responds when the model is there. A `stream` is kept alive through a long wait.
@@ -86,7 +94,7 @@ pub async fn once_loaded<F: Future<Output = Result<Response>> + Send>(
 }
 
 /// Keep-alives, and then the stream that `response` gives.
-fn kept_alive(response: BoxFuture<'static, Result<Response>>, dialect: Dialect) -> Response {
+pub fn kept_alive(response: BoxFuture<'static, Result<Response>>, dialect: Dialect) -> Response {
     let part = |write: &dyn Fn(&mut Frames)| {
         let mut frames = Frames::default();
         write(&mut frames);
@@ -95,11 +103,11 @@ fn kept_alive(response: BoxFuture<'static, Result<Response>>, dialect: Dialect) 
     let later = stream::unfold(Some(response), move |response| async move {
         let mut response = response?;
         Some(match timeout(sse::KEEP_ALIVE, &mut response).await {
-            Err(_silence) => (part(&Frames::keep_alive), Some(response)),
+            Err(_silence) => (part(&dialect.keep_alive), Some(response)),
             Ok(Ok(response)) => (response.into_body(), None),
             Ok(Err(error)) => (part(&|frames| (dialect.fail)(&error, frames)), None),
         })
     });
-    let parts = stream::iter([part(&Frames::keep_alive)]).chain(later);
+    let parts = stream::iter([part(&dialect.keep_alive)]).chain(later);
     sse::with_body(Body::from_stream(parts.flat_map(Body::into_data_stream)))
 }

@@ -44,6 +44,10 @@ impl ApiError {
         json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
     }
 
+    pub fn ollama_body(&self) -> Value {
+        json!({"error": self.message})
+    }
+
     pub fn anthropic_body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",

@@ -92,7 +92,7 @@ impl Drop for Exchange {
     }
 }
 
-/// The outermost layer. It also puts errors in Anthropic's shape for Anthropic's clients.
+/// The outermost layer. It also puts errors in Anthropic's or Ollama's shape for their clients.
 pub async fn observe(
     State(metrics): State<Arc<Metrics>>,
     mut request: Request,
@@ -101,6 +101,7 @@ pub async fn observe(
     let path = request.uri().path();
     let is_anthropic = path.starts_with("/v1/messages")
         || path.starts_with("/v1/models") && request.headers().contains_key("anthropic-version");
+    let is_ollama = path.starts_with("/api/");
     let exchange = Arc::new(Exchange {
         metrics,
         id: new_id("req_"),
@@ -115,9 +116,10 @@ pub async fn observe(
     exchange.record().status = Some(response.status());
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         exchange.record().ending = error.code;
-        if is_anthropic {
+        if is_anthropic || is_ollama {
+            let body = if is_ollama { error.ollama_body() } else { error.anthropic_body() };
             response.headers_mut().remove(header::CONTENT_LENGTH);
-            *response.body_mut() = Body::from(error.anthropic_body().to_string());
+            *response.body_mut() = Body::from(body.to_string());
         }
     }
     if let Ok(id) = HeaderValue::from_str(&exchange.id) {

@@ -39,6 +39,16 @@ pub trait Reply: Send {
 
     fn event(&mut self, choice: usize, event: Event, stream: Option<&mut Frames>);
 
+    /// Whether the client gets a stream if it does not say.
+    fn streams_by_default(&self) -> bool {
+        false
+    }
+
+    /// Whether the API's own rules have ended the reply, so that generation can stop.
+    fn is_over(&self) -> bool {
+        false
+    }
+
     /// The model's first token came then, whenever it gave an event.
     fn first_token(&mut self, _at: std::time::Instant) {}
 
@@ -95,9 +105,10 @@ impl Run {
         exchange: Arc<Exchange>,
     ) -> Result<Self> {
         let mut reader = Reader::new(&served);
-        let streams = request.or_default("stream")?;
+        let streams = request.optional("stream")?;
         let shows_stop_string = request.or_default("include_stop_str_in_output")?;
         let Job { input, options, reply } = read(&mut reader, request)?;
+        let streams = streams.unwrap_or(reply.streams_by_default());
         let kept = Kept::new(served.model.account(), streams)?;
         let outline = match &input {
             Input::Chat(messages, chat) => Some(Outline::new(&served.name, messages, chat)),
@@ -176,6 +187,9 @@ impl Run {
             self.reply.event(update.choice, Event::Text(stop.clone()), stream.as_deref_mut());
         }
         self.reply.event(update.choice, update.event, stream);
+        if self.reply.is_over() {
+            self.generation.stop();
+        }
     }
 
     fn note(&mut self, choice: usize, event: &Event) {

@@ -11,7 +11,9 @@ use axum::routing::{get, post};
 use kiln::Work;
 
 use crate::access::{self, Access};
-use crate::api::{audio, chat, completions, embeddings, messages, models, responses, tokens};
+use crate::api::{
+    audio, chat, completions, embeddings, infill, messages, models, ollama, responses, tokens,
+};
 use crate::dialect::{ANTHROPIC, OPENAI, RESPONSES};
 use crate::dispatch::{answer, compute, generate};
 use crate::error::{ApiError, Result, excerpt};
@@ -36,6 +38,8 @@ pub fn router(app: App, access: Access) -> Router {
         .route("/v2/rerank", compute(Work::Reranking, embeddings::rerank))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
+        .route("/infill", generate(OPENAI, infill::read))
+        .merge(ollama::routes())
         .route("/tokenize", answer(OPENAI, tokens::tokenize))
         .route("/detokenize", answer(OPENAI, tokens::detokenize))
         .route("/metrics", get(report_metrics))

@@ -24,6 +24,11 @@ impl Frames {
         self.0.extend_from_slice(b"\n\n");
     }
 
+    /// One line of a stream of JSON lines, which Ollama has in the place of events.
+    pub fn line(&mut self, data: &Value) {
+        self.0.extend_from_slice(format!("{data}\n").as_bytes());
+    }
+
     /// An event that is named after its data's `type`.
     pub fn typed(&mut self, data: &Value) {
         let name = data["type"].as_str().unwrap_or_default();

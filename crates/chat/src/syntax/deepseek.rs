@@ -80,7 +80,7 @@ impl CallSyntax for DeepSeek {
     fn grammar(&self, lark: &mut Lark, tools: &[HeldTool]) -> Expression {
         let [before, after] = self.around_name().map(|text| lark.literal(&text));
         let call = any_tool(lark, tools, |lark, tool| {
-            Ok(format!("{} {after} {}", quoted(&tool.name), tool.json(lark)?))
+            Ok(format!("{} {after} {}", quoted(tool.name), tool.json(lark)?))
         })?;
         Ok(lark.or_prose(&format!("{before} {call}")))
     }

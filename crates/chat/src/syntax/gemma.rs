@@ -61,7 +61,7 @@ impl CallSyntax for Gemma {
     fn grammar(&self, lark: &mut Lark, tools: &[HeldTool]) -> Expression {
         let gap = lark.gap("");
         let call = any_tool(lark, tools, |lark, tool| {
-            let name = quoted(&tool.name);
+            let name = quoted(tool.name);
             let name = lark.terminal(&lark.tolerate(&name, &format!("{NAMESPACES} {name}")));
             let arguments = match tool.arguments(lark, &Notation::Keywords(&KEYWORDS))? {
                 Arguments::Native(inner) => {

@@ -54,7 +54,7 @@ impl CallSyntax for Glm {
         let gap = lark.gap(self.0.gap);
         let call = any_tool(lark, tools, |lark, tool| {
             let arguments = tool.arguments(lark, &Notation::Tagged(&self.0))?.expression();
-            Ok(format!("{} {gap} {arguments}", quoted(&tool.name)))
+            Ok(format!("{} {gap} {arguments}", quoted(tool.name)))
         })?;
         Ok(lark.or_prose(&format!("{call} {}", lark.literal(CALL_END))))
     }

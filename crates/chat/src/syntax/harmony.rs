@@ -53,7 +53,8 @@ pub(crate) async fn read_header(reader: &Reader, reads_calls: bool) -> Message {
         if reads_calls && starts_word && reader.looking_at("to").await {
             return Message::Call;
         }
-        if !reader.eat("to").await && !(header.trim().is_empty() && reader.eat("\n").await) {
+        let goes_on = reader.eat("to").await || header.trim().is_empty() && reader.eat("\n").await;
+        if !goes_on {
             // The header never ended, so it has run into the message.
             reader.rewind(start);
             return Message::Text;

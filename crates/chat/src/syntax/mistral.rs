@@ -81,7 +81,7 @@ impl CallSyntax for Mistral {
         let id = if *self == Self::NamedWithId { lark.droppable(&id) } else { String::new() };
         let opening = lark.droppable(&lark.literal(ARGUMENTS));
         let call = any_tool(lark, tools, |lark, tool| {
-            Ok(format!("{} {id} {opening} {}", quoted(&tool.name), tool.json(lark)?))
+            Ok(format!("{} {id} {opening} {}", quoted(tool.name), tool.json(lark)?))
         })?;
         Ok(lark.or_prose(&call))
     }

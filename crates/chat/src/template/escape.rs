@@ -8,7 +8,7 @@ use crate::tokenizer::GUARD;
 
 /// Puts a [`GUARD`] into each occurrence of some tokens' text.
 #[derive(Debug)]
-pub(super) struct Escaper {
+pub(crate) struct Escaper {
     /// Sorted, so that the ones that share a prefix are neighbours.
     tokens: Vec<String>,
     first_characters: BTreeSet<char>,

@@ -11,6 +11,7 @@ mod tool_text;
 mod values;
 mod variant;
 
+pub(crate) use escape::Escaper;
 use kiln_checkpoint::{Document, Templates};
 pub use variant::Prompt;
 use variant::Variant;
@@ -23,6 +24,14 @@ pub struct ChatTemplate {
     default: Variant,
     /// Some models have a second template for requests with tools.
     tool_use: Option<Variant>,
+}
+
+/// Whether a model's template knows of thinking.
+pub fn can_think(templates: &Templates) -> bool {
+    templates
+        .default
+        .as_ref()
+        .is_some_and(|it| crate::syntax::ThinkingMarkers::find(&it.text).is_some())
 }
 
 impl ChatTemplate {

@@ -152,6 +152,11 @@ impl Tokenizer {
         self.token_id(self.named_tokens().get("eos_token")?)
     }
 
+    /// What the model wants before any text, such as a start token.
+    pub(crate) fn first_tokens(&self) -> &[u32] {
+        &self.0.loaded.first_tokens
+    }
+
     pub(crate) fn named_tokens(&self) -> &BTreeMap<String, String> {
         &self.0.loaded.named_tokens
     }

@@ -16,10 +16,10 @@ use crate::json::{Field, Object};
 use crate::served::Served;
 
 /// OpenAI's limit.
-const MOST_INPUTS: usize = 2048;
+pub const MOST_INPUTS: usize = 2048;
 
 /// A number as JSON, in a buffer that doubles.
-const BYTES_PER_NUMBER: usize = 28;
+pub const BYTES_PER_NUMBER: usize = 28;
 
 #[derive(Serialize)]
 struct Embeddings {

@@ -6,9 +6,11 @@ pub mod chat;
 pub mod completions;
 pub mod embeddings;
 mod envelope;
+pub mod infill;
 mod logprobs;
 pub mod messages;
 pub mod models;
+pub mod ollama;
 pub mod responses;
 pub mod tokens;
 

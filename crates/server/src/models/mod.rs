@@ -127,6 +127,10 @@ impl Models {
         self.table.clone().lease(entry.id)
     }
 
+    pub fn retain(&self, entry: &Entry, retention: Retention) {
+        self.table.retain(entry.id, retention);
+    }
+
     /// Returns whether it was loaded.
     pub async fn stop(&self, entry: &Entry) -> bool {
         self.table.stop(entry.id).await

@@ -6,6 +6,7 @@ mod custom_tool;
 mod format;
 mod generate;
 mod history;
+mod infill;
 mod reader;
 mod sampling;
 mod skipped;
@@ -14,6 +15,7 @@ mod token_ids;
 mod tools;
 mod unsupported;
 
+pub use attachment::image_in;
 pub use content::{Place, non_empty_list, system_parts, text_of};
 pub use custom_tool::{custom_arguments, custom_input, custom_tool};
 pub use format::strict;

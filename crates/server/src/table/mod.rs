@@ -159,6 +159,16 @@ impl<L: Loader> Table<L> {
         was_loaded
     }
 
+    /// Changes how long a model stays loaded, unless it is pinned.
+    pub fn retain(&self, id: ModelId, retention: Retention) {
+        self.change(|state| {
+            let slot = &mut state.slots[id.0];
+            if slot.retention != Retention::Pinned {
+                slot.retention = retention;
+            }
+        });
+    }
+
     pub fn status(&self, id: ModelId) -> Status<L::Model> {
         let slot = &self.lock().slots[id.0];
         Status {

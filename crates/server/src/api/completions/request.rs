@@ -8,17 +8,13 @@ use crate::error::Result;
 use crate::job::{Input, Job};
 use crate::json::{Field, Object};
 use crate::limits;
-use crate::request::{Reader, Unsupported, limit, logprob_count, refuse_unsupported, token_ids};
+use crate::request::{Reader, limit, logprob_count, token_ids};
 
 /// As OpenAI has it.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-const UNSUPPORTED: &[Unsupported] =
-    &[Unsupported("suffix", "null", "put the model's fill-in-the-middle tokens in the prompt")];
-
 pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
     let served = reader.served;
-    refuse_unsupported(request, UNSUPPORTED)?;
     let min_tokens = request.or_default("min_tokens")?;
     let max_tokens = match request.field("max_tokens") {
         None => Some(DEFAULT_MAX_TOKENS.max(min_tokens)),
@@ -41,6 +37,14 @@ pub fn read(reader: &mut Reader, request: &Object) -> Result<Job> {
         _ => Ok(String::new()),
     };
     let echoed = prompts.iter().map(echo).collect::<kiln::Result<_>>()?;
+    if let Some(suffix) = request.optional::<&str>("suffix")?.filter(|suffix| !suffix.is_empty()) {
+        for prompt in &mut prompts {
+            let (Prompt::Text(prefix), false) = (&*prompt, echoes) else {
+                return Err(request.invalid("suffix", "needs a prompt of text, and no echo"));
+            };
+            *prompt = reader.gap(prefix, suffix, &mut options)?;
+        }
+    }
     if request.optional("add_special_tokens")? == Some(false) {
         for prompt in &mut prompts {
             if let Prompt::Text(text) = prompt {
