@@ -129,7 +129,7 @@ fn a_byte_order_mark_is_no_part_of_a_file() {
 #[test]
 fn a_missing_damaged_or_unknown_tokenizer_is_named() {
     let mut word_piece = sentencepiece_json();
-    word_piece["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
+    word_piece["decoder"] = json!({"type": "WordPiece", "prefix": "@@", "cleanup": true});
     let cases = [
         ("other", String::new(), "tokenizer.json is missing"),
         ("tokenizer.json", "{\"model\": ".into(), "tokenizer.json: EOF"),
