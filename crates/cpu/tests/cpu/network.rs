@@ -104,6 +104,7 @@ impl Layers<'_> {
     fn experts(&mut self, x: Value) -> Result<Value> {
         let (experts, logits) = (5, self.linear(x, 5, None)?);
         let routing = self.p.push(Route {
+            shared: None,
             logits,
             scoring: Scoring::Softmax,
             chosen: 2,
