@@ -47,26 +47,29 @@ impl Guided {
         held.max(0) as usize
     }
 
-    /// `starting_bytes` is `None` for a reply that can start only once another of its request ends.
+    /// It holds nothing until it has a seat, or those that have one could wait for it forever.
     pub fn new(
         guide: &Guide,
         (account, request): (&Account, &Arc<Charge>),
         vocabulary: usize,
-        starting_bytes: Option<usize>,
+        starting_bytes: usize,
     ) -> Result<Self> {
         // A row of logits waits on the host for a mask that is late.
         let fixed = THREAD_BYTES + vocabulary * size_of::<f32>();
+        let (needed, limit) = ((fixed + starting_bytes + LEAST_GROWTH) as u64, account.limit());
+        if needed > limit {
+            return Err(crate::Error::TooLarge { needed, limit });
+        }
         Ok(Self {
             fresh: guide.clone(),
             guide: guide.clone(),
             tokens: Vec::new(),
             mask: None,
-            charge: account
-                .charge_patiently(starting_bytes.map_or(0, |it| fixed + it + LEAST_GROWTH))?,
+            charge: account.charge(0)?,
             request: Arc::downgrade(request),
             fixed,
             held: 0,
-            replayed: starting_bytes.unwrap_or(0),
+            replayed: starting_bytes,
             growth: (account.limit() as usize / 32).clamp(LEAST_GROWTH, MOST_GROWTH),
         })
     }
@@ -101,11 +104,16 @@ impl Guided {
         // It waits with next to nothing, so that replies which all want more can take turns.
         self.forget();
         self.charge.resize(self.fixed.min(self.charge.bytes())).ok();
-        let mut waits = (0..MOST_WAITS).take_while(|_| self.request.strong_count() > 0);
-        if !waits.any(|_| self.charge.resize_patiently(needed).is_ok()) {
-            return Err(format!("its grammar needs {needed} bytes, which are not to be had"));
-        }
+        self.await_room(needed)?;
         self.advance(0)
+    }
+
+    fn await_room(&mut self, needed: usize) -> Result<(), String> {
+        let mut waits = (0..MOST_WAITS).take_while(|_| self.request.strong_count() > 0);
+        if waits.any(|_| self.charge.resize_patiently(needed).is_ok()) {
+            return Ok(());
+        }
+        Err(format!("its grammar needs {needed} bytes, which are not to be had"))
     }
 
     fn forget(&mut self) {
@@ -116,6 +124,7 @@ impl Guided {
 impl Constraint for Guided {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
         if self.mask.is_none() {
+            self.await_room(self.fixed + self.replayed + LEAST_GROWTH)?;
             self.advance(self.tokens.len())?;
         }
         Ok(self.mask.take().flatten())

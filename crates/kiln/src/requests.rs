@@ -146,7 +146,7 @@ impl Model {
     ) -> Result<Generation> {
         check(options, prompts.len())?;
         let charge = Arc::new(self.charge_for_choices(&prompts, options, shared_bytes)?);
-        let (vocabulary, seats) = (self.info().vocabulary, self.memory_plan().sequences);
+        let vocabulary = self.info().vocabulary;
         let mut end_tokens = token_ids(&options.stop_tokens);
         if !options.ignore_end_tokens {
             end_tokens.extend(token_ids(&self.0.end_tokens));
@@ -158,12 +158,10 @@ impl Model {
             }
             options.cache_salt.iter().for_each(|salt| add_salt(&mut prompt, salt));
             let guide = self.0.guides.guide(&plan)?;
-            let starting =
-                guide.as_ref().filter(|_| work.len() < seats).map(Guided::starting_bytes);
+            let starting = guide.as_ref().map_or(0, Guided::starting_bytes);
             let mut seeds =
                 Random::new(options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
             for _ in 0..options.choices {
-                let starting = starting.filter(|_| work.len() < seats);
                 let guided =
                     |guide| Guided::new(guide, (self.account(), &charge), vocabulary, starting);
                 let guided = guide.as_ref().map(guided).transpose()?;

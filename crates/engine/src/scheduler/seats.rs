@@ -16,11 +16,13 @@ impl Scheduler {
     }
 
     /// The running task that must make way for one of that group: the newest of a group that has
-    /// at least two seats more.
+    /// at least two seats more, or of any if none can compute.
     pub(super) fn over_its_share(&self, group: RequestId) -> Option<usize> {
         let (seats, index) = (self.seats_by_group(), self.first_to_go(0)?);
         let own = seats.get(&group).copied().unwrap_or(0);
-        (seats[&self.running[index].task.group] >= own + 2).then_some(index)
+        // What they all wait for may be held by one that waits for a seat.
+        let all_are_held = self.running.iter().all(|running| running.task.is_held);
+        (all_are_held || seats[&self.running[index].task.group] >= own + 2).then_some(index)
     }
 
     /// Of the running tasks from that index on, the newest of the group with the most seats.
