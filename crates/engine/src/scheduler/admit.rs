@@ -58,7 +58,7 @@ impl Scheduler {
         {
             let (task, has_seat) = (&self.waiting[index], self.running.len() < seats);
             // Those that were started in this round have been promised their encodings.
-            let rival = self.over_its_share(task.group).filter(|_| prepared.admitted.is_empty());
+            let rival = self.over_its_share(task).filter(|_| prepared.admitted.is_empty());
             if !has_seat && rival.is_none() {
                 return;
             }

@@ -15,14 +15,14 @@ impl Scheduler {
         ready.min_by_key(|(_, task)| (seats.get(&task.group), task.turn)).map(|(index, _)| index)
     }
 
-    /// The running task that must make way for one of that group: the newest of a group that has
-    /// at least two seats more, or of any if none can compute.
-    pub(super) fn over_its_share(&self, group: RequestId) -> Option<usize> {
+    /// The running task that must make way for this one: the newest of a group that has at least
+    /// two seats more, or of any if none can compute and this one may hold what they wait for.
+    pub(super) fn over_its_share(&self, task: &Task) -> Option<usize> {
         let (seats, index) = (self.seats_by_group(), self.first_to_go(0)?);
-        let own = seats.get(&group).copied().unwrap_or(0);
-        // What they all wait for may be held by one that waits for a seat.
-        let all_are_held = self.running.iter().all(|running| running.task.is_held);
-        (all_are_held || seats[&self.running[index].task.group] >= own + 2).then_some(index)
+        let own = seats.get(&task.group).copied().unwrap_or(0);
+        let has_started = task.tokens().len() > task.prompt_length();
+        let unblocks = has_started && self.running.iter().all(|running| running.task.is_held);
+        (unblocks || seats[&self.running[index].task.group] >= own + 2).then_some(index)
     }
 
     /// Of the running tasks from that index on, the newest of the group with the most seats.
