@@ -118,13 +118,14 @@ mod macos {
     }
 
     /// What Activity Monitor counts as free or as cached files.
+    #[expect(deprecated, reason = "libc points to a crate for this one call")]
     fn available() -> Option<u64> {
         let mut words = libc::HOST_VM_INFO64_COUNT;
         // SAFETY: all zeros are valid statistics, and the kernel writes at most `words` of them.
         // It counts in its own pages, whose size is set before `main`.
         let (status, pages, page_bytes) = unsafe {
             let mut pages: libc::vm_statistics64 = std::mem::zeroed();
-            let (host, out) = (mach2::mach_init::mach_host_self(), (&raw mut pages).cast());
+            let (host, out) = (libc::mach_host_self(), (&raw mut pages).cast());
             let status = libc::host_statistics64(host, libc::HOST_VM_INFO64, out, &mut words);
             (status, pages, libc::vm_page_size as u64)
         };
