@@ -60,8 +60,8 @@ def record(family: str, reranks: bool, folder: Path) -> dict[str, Any]:
     weights.write(folder, recipes)
     model, tokenizer = kind.from_pretrained(folder, dtype=torch.float32), make_tokenizer(pair)
 
-    def run(*texts: str) -> Any:
-        framed = tokenizer.encode(*texts)
+    def run(text: str, second: str | None = None) -> Any:
+        framed = tokenizer.encode(text, second)
         return model(torch.tensor([framed.ids]), token_type_ids=torch.tensor([framed.type_ids]))
 
     if reranks:

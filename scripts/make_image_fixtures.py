@@ -72,7 +72,9 @@ def described(pixels: np.ndarray, **fields: Any) -> dict[str, Any]:
 def main() -> None:
     drawn = files()
     decoded = [
-        described(convert_to_rgb(opened(file), return_numpy=True), name=name, file=file.hex())
+        described(
+            np.asarray(convert_to_rgb(opened(file), return_numpy=True)), name=name, file=file.hex()
+        )
         for name, file in drawn.items()
     ]
     plain = torch.from_numpy(np.array(opened(drawn["plain.png"]))).permute(2, 0, 1)

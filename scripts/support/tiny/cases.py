@@ -333,7 +333,8 @@ def lfm3(r: Random) -> Case:
 @case
 def lfm3_plain(r: Random) -> Case:
     """Without its switches, and with the RoPE type that the published config names."""
-    config = lfm3(r).config | {"use_sandwich_norm": False, "use_attention_gate": False}
+    config: dict[str, Any] = lfm3(r).config
+    config |= {"use_sandwich_norm": False, "use_attention_gate": False}
     config["rope_parameters"]["full_attention"]["rope_type"] = "default"
     return Case("Lfm3ForCausalLM", config)
 

@@ -179,7 +179,7 @@ impl Writer<'_> {
     fn fill(&mut self, step: &mut Step) -> Vec<Pick> {
         let (program, rows) = (&self.probe.network.programs[0], step.positions.len());
         let random = &mut self.random;
-        let token = |row: usize| match row % 2 == 0 && self.picked > 0 {
+        let token = |row: usize| match row.is_multiple_of(2) && self.picked > 0 {
             true => Token::Picked(random.below(self.picked) as u32),
             false => Token::Known(TokenId(random.below(ENTRIES) as u32)),
         };
