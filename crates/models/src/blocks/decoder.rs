@@ -60,6 +60,16 @@ impl<'a> Decoder<'a> {
         network: &'a mut NetworkBuilder,
         defaults: serde_json::Value,
     ) -> Result<Self> {
+        Self::with_embeddings(source, network, defaults, "embed_tokens")
+    }
+
+    /// As [`Decoder::new`], in a family that has another name for that module.
+    pub fn with_embeddings(
+        source: &'a Source<'a>,
+        network: &'a mut NetworkBuilder,
+        defaults: serde_json::Value,
+        embeddings: &str,
+    ) -> Result<Self> {
         let common = json!({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000});
         let config = source.config.with_defaults(defaults).with_defaults(common);
         config.only("is_causal", true)?;
@@ -76,7 +86,7 @@ impl<'a> Decoder<'a> {
             head_activation: Activation::Identity,
             logit_scale: 1.0,
             embedding_scale: 1.0,
-            embeddings: source.body.matrix("embed_tokens", &shape)?,
+            embeddings: source.body.matrix(embeddings, &shape)?,
             config,
             rope,
             source,
@@ -178,6 +188,11 @@ impl<'a> Decoder<'a> {
     pub fn finish(mut self, output_rows: Value) -> Result<Outline> {
         let norm = self.norms.of(output_rows, &self.source.body.at(self.last_norm))?;
         let normed = self.p.push(Norm { scale: self.logit_scale, ..norm })?;
+        self.finish_normed(normed)
+    }
+
+    /// As [`Decoder::finish`], for rows that need no norm.
+    pub fn finish_normed(mut self, normed: Value) -> Result<Outline> {
         let head = Projection { activation: self.head_activation, ..self.head()?.into() };
         let logits = self.p.linear(normed, head, None)?;
         self.p.set_logits(logits)?;
