@@ -108,6 +108,9 @@ impl Planner<'_> {
         });
         if splits.allowed && splits.steps > Splits::LEAST_STEPS {
             self.finish_matmul(product, part, splits, serves.clone());
+        } else if splits.allowed {
+            // Too shallow ever to split, but the kernel still binds the buffer.
+            self.plan.reserve(Resource::Partials, 0);
         }
     }
 
