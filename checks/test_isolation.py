@@ -104,8 +104,10 @@ def test_counting_four_megabytes_is_refused_with_the_limit(hybrid):
         assert "the limit is" in response.json()["error"]["message"]
 
 
-def test_long_strings_under_a_grammar_all_finish(hybrid):
-    with under(200, hybrid) as server:
+# Under the lower ceiling, replies that wait for a seat hold memory that the seated ones need.
+@pytest.mark.parametrize("megabytes", [200, 80])
+def test_long_strings_under_a_grammar_all_finish(hybrid, megabytes):
+    with under(megabytes, hybrid) as server:
         for response in together(server, CHAT, [long_string(1000)] * 16):
             assert response.status_code == 200, response.text
             assert response.json()["usage"]["completion_tokens"] == 1000
