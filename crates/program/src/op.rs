@@ -235,6 +235,8 @@ pub enum Visibility {
     TwoWaySpans,
     /// After the sequence's last row in this step, as in an encoder.
     Whole,
+    /// As `Whole`, but no more than so many tokens to either side of the row.
+    Within(usize),
 }
 
 /// Gives each head its own matrix: `weight` is `[heads * outputs, inputs]`. An input head has

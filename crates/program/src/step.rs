@@ -120,6 +120,9 @@ impl Sequence {
                 span.map_or(token + 1, |span| span.end)
             }
             Visibility::Whole => self.length(),
+            Visibility::Within(radius) => {
+                return token.saturating_sub(radius)..self.length().min(token + radius + 1);
+            }
         };
         match pool {
             Pool::Full | Pool::Scratch { .. } => 0..end,

@@ -19,6 +19,10 @@ pub fn add(table: &mut Table) {
         let name = format!("encoder and cross attention {heads}x{width} over {rows}");
         table.add(name, size, Sensitivity::HalfCache, move || attention(heads, width, rows));
     }
+    for (size, radius, rows) in [(Size::Small, 19, 90), (Size::Real, 64, 700)] {
+        let name = format!("encoder attention within {radius} over {rows}");
+        table.add(name, size, Sensitivity::HalfCache, move || local_attention(radius, rows));
+    }
 }
 
 fn media() -> Result<Trial> {
@@ -84,5 +88,26 @@ fn attention(heads: usize, width: usize, rows: usize) -> Result<Trial> {
     rig.step(&[span(0, 0, 4), span(1, 0, 35)]);
     rig.step(&[span(1, 35, 1), span(0, 4, 1)]);
     rig.step(&[span(0, 5, 1)]);
+    Ok(rig.finish())
+}
+
+/// Three query heads share one cache head.
+fn local_attention(radius: usize, rows: usize) -> Result<Trial> {
+    const WIDTH: usize = 64;
+    let mut network = NetworkBuilder::default();
+    let p = &mut network.encoder(rows);
+    let (encoder, input) = (p.id(), p.input(Space::Step, 5 * WIDTH));
+    let pages = (3 * rows.div_ceil(PAGE_TOKENS)).next_multiple_of(8) + 8;
+    let pool = p.pool(Pool::Scratch { pages });
+    let cache = p.cache(Cache { pool, heads: 1, key_width: WIDTH, value: CachedValue::Separate });
+    let (key, value) = (input.columns(0, WIDTH), Some(input.columns(WIDTH, WIDTH)));
+    p.store(StoreKv { cache, key, value, key_norm: None, value_norm: None, rope: None })?;
+    let causal = Attention::causal(cache, input.columns(2 * WIDTH, 3 * WIDTH), 0.25);
+    let output = p.push(Attention { visibility: Visibility::Within(radius), ..causal })?;
+    p.keep(output);
+
+    let mut rig = Rig::new(network);
+    rig.step_of(encoder, &[span(0, 0, rows)], &[]);
+    rig.step_of(encoder, &[span(1, 0, radius + 2), span(2, 0, 1), span(3, 0, 5)], &[]);
     Ok(rig.finish())
 }

@@ -14,6 +14,7 @@ fn visible(sequence: Sequence, own_row: u32) -> vec2<u32> {
         "causal": "after",
         "two_way": "row_two_way_end(sequence.first_row + own_row)",
         "whole": "sequence.context + sequence.rows",
+        "within": "min(sequence.context + sequence.rows, after + args.window - 1u)",
     }[reach] }};
     return vec2(after - min(after, args.window), end);
 {% endif %}

@@ -37,16 +37,14 @@ impl Planner<'_> {
 
     /// What `visibility.wgsl` needs.
     fn with_visibility(&mut self, call: Call, op: &Attention, walk: Walk, output: Value) -> Call {
-        let (reach, window) = match (walk.layout.pool, op.visibility) {
+        let pool = walk.layout.pool;
+        let behind = if let Pool::Window(window) = pool { window } else { usize::MAX };
+        let (reach, window) = match (pool, op.visibility) {
             (Pool::Source { tokens }, _) => ("source", tokens),
-            (pool, visibility) => {
-                let reach = match visibility {
-                    Visibility::Causal => "causal",
-                    Visibility::TwoWaySpans => "two_way",
-                    Visibility::Whole => "whole",
-                };
-                (reach, if let Pool::Window(window) = pool { window } else { usize::MAX })
-            }
+            (_, Visibility::Causal) => ("causal", behind),
+            (_, Visibility::TwoWaySpans) => ("two_way", behind),
+            (_, Visibility::Whole) => ("whole", behind),
+            (_, Visibility::Within(radius)) => ("within", radius + 1),
         };
         call.text("reach", reach)
             .activation(Default::default())
