@@ -40,6 +40,8 @@ impl CpuDevice {
             named("portable", Some(Portable)),
             #[cfg(target_arch = "x86_64")]
             named("AVX2", crate::simd::avx2::Avx2::detect()),
+            #[cfg(target_arch = "x86_64")]
+            named("AVX2 with AVX-512", crate::simd::avx2::Avx2::detect_with_avx512()),
             #[cfg(target_arch = "aarch64")]
             named("NEON", Neon::<PLAIN>::detect()),
             #[cfg(target_arch = "aarch64")]

@@ -53,6 +53,12 @@ pub struct Product<'a> {
 #[inline(always)]
 pub fn multiply_floats<S: Simd>(simd: S, product: &Product, sums: Sums) {
     use {Encoding::Float, FloatType as Type};
+    #[cfg(target_arch = "x86_64")]
+    if let (Some(avx512), Float(float)) = (simd.avx512(), product.encoding)
+        && product.starts.len() > MOST_ROWS
+    {
+        return super::wide::multiply(avx512, float, product, sums);
+    }
     match (product.encoding, matches!(product.arrangement, Arrangement::Pages { .. })) {
         (Float(Type::F32), false) => split_rows::<S, F32, false>(simd, product, sums),
         (Float(Type::F32), true) => split_rows::<S, F32, true>(simd, product, sums),

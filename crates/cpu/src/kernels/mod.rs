@@ -25,6 +25,8 @@ mod sampling;
 pub mod steps;
 pub mod superblocks;
 mod turbo;
+#[cfg(target_arch = "x86_64")]
+mod wide;
 
 use crate::simd::{LANES, Simd};
 use half::f16;

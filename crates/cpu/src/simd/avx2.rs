@@ -5,14 +5,23 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2(Option<Avx512>);
+
+/// Proof that the processor has AVX-512, with its byte instructions.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        present.then_some(Self(None))
+    }
+
+    pub fn detect_with_avx512() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        Self::detect().and(present.then_some(Self(Some(Avx512(())))))
     }
 }
 
@@ -48,6 +57,10 @@ impl Simd for Avx2 {
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` exists only on a processor with these instructions.
         unsafe { with_avx2(kernel) }
+    }
+
+    fn avx512(self) -> Option<Avx512> {
+        self.0
     }
 
     intrinsics! {

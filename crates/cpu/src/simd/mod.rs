@@ -45,6 +45,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Runs an `#[inline(always)]` closure as a function that may use these instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
+    /// Present if the float products of many rows can use wider vectors.
+    #[cfg(target_arch = "x86_64")]
+    fn avx512(self) -> Option<avx2::Avx512> {
+        None
+    }
+
     /// Starts loading a cache line. The address need not be valid.
     fn prefetch(self, address: *const u8);
 
