@@ -4,7 +4,7 @@ import globals from "globals";
 export default [
   { ignores: ["target/"] },
   js.configs.recommended,
-  { files: ["checks/manual/clients/*.js"], languageOptions: { globals: globals.node } },
+  { files: ["checks/**/*.js"], languageOptions: { globals: globals.node } },
   {
     files: ["crates/server/page/*.js"],
     languageOptions: { globals: globals.browser },

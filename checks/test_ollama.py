@@ -1,6 +1,7 @@
-"""Ollama's routes, through its official Python client, and fill-in-the-middle on every route."""
+"""Ollama's routes, through its official clients, and fill-in-the-middle on every route."""
 
 import json
+import subprocess
 
 import numpy as np
 import ollama
@@ -26,6 +27,40 @@ def client(server):
     return ollama.Client(server.url, trust_env=False)
 
 
+def in_javascript(server, *calls):
+    command = ["node", ROOT / "checks/ollama_client.js", server.url, json.dumps(calls)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def test_the_javascript_client_chats_generates_lists_and_pulls(agent):
+    named = {"model": agent.model}
+    asked = {**named, "tools": [CHAT_TOOL], "think": True, "messages": [user("Hi")]}
+    formatted = {**named, "prompt": "Hi", "format": {"enum": [7]}, "think": False}
+    whole, chunks, seven, listed, shown, running, pulled, version, unknown = in_javascript(
+        agent,
+        ["chat", asked],
+        ["chat", {**asked, "stream": True}],
+        ["generate", {**formatted, "stream": True}],
+        ["list"],
+        ["show", named],
+        ["ps"],
+        ["pull", {**named, "stream": True}],
+        ["version"],
+        ["chat", {**asked, "model": "other"}],
+    )
+    for replies in ([whole], chunks):
+        messages = [reply["message"] for reply in replies]
+        calls = [call["function"] for message in messages for call in message.get("tool_calls", [])]
+        assert [(call["name"], call["arguments"]) for call in calls] == AGENT_CALLS
+        assert "".join(message["content"] for message in messages) == AGENT_TEXT
+        assert "".join(message.get("thinking", "") for message in messages) == AGENT_THINKING
+    assert "".join(chunk["response"] for chunk in seven) == "7"
+    assert listed["models"][0]["model"] == running["models"][0]["model"] == agent.model
+    assert "tools" in shown["capabilities"] and pulled[-1]["status"] == "success"
+    assert [int(part) for part in version["version"].split(".")] >= [0, 6, 4]
+    assert unknown["status"] == 404 and "not served" in unknown["thrown"]
+
+
 def test_a_chat_thinks_calls_and_takes_results_by_order(agent):
     asked = {"model": agent.model, "tools": [CHAT_TOOL], "think": True}
     reply = client(agent).chat(**asked, messages=[user("Hi")])
@@ -45,6 +80,9 @@ def test_generate_streams_by_default_and_takes_options_and_a_format(plain):
     response = plain.http.post("/api/generate", json={"model": "TINY/plain:latest", "prompt": "Hi"})
     assert response.headers["content-type"] == "application/x-ndjson"
     assert "".join(json.loads(it)["response"] for it in response.text.splitlines()) == PLAIN_TEXT
+    # Go's client spells out the fields that it does not use.
+    unused = {"suffix": "", "system": "", "template": "", "context": [], "stream": False}
+    assert plain.post("/api/generate", prompt="Hi", **unused)["response"] == PLAIN_TEXT
     options = {"num_predict": 2, "num_ctx": 8}
     cut = client(plain).generate(plain.model, "Hi", raw=True, options=options)
     assert (cut.response, cut.done_reason, cut.prompt_eval_count) == ("The quick", "length", 2)
@@ -54,6 +92,21 @@ def test_generate_streams_by_default_and_takes_options_and_a_format(plain):
     with pytest.raises(ollama.ResponseError, match="not served") as refusal:
         client(plain).generate("other", "Hi")
     assert refusal.value.status_code == 404 and isinstance(refusal.value.error, str)
+
+
+def test_desktop_apps_need_their_origin_allowed_and_a_key_guards_every_route(plain_folder):
+    with serving(plain_folder, "--cors-origin", "vscode-webview://*", "--threads", "1") as server:
+        allowed = server.http.get("/api/tags", headers={"Origin": "vscode-webview://0a1b"})
+        assert allowed.headers["access-control-allow-origin"] == "vscode-webview://0a1b"
+        for origin in ["tauri://localhost", "https://vscode-webview"]:
+            refused = server.http.get("/api/tags", headers={"Origin": origin})
+            assert refused.status_code == 403 and "--cors-origin" in refused.json()["error"]
+    with serving(plain_folder, "--api-key", "secret", "--threads", "1") as server:
+        for route in ["tags", "ps", "version", "show", "pull", "chat", "generate", "embed"]:
+            method = "GET" if route in ["tags", "ps", "version"] else "POST"
+            assert server.http.request(method, f"/api/{route}").status_code == 401
+        keyed = ollama.Client(server.url, headers={"Authorization": "Bearer secret"})
+        assert keyed.generate(keyed.list().models[0].model, "Hi").response == PLAIN_TEXT
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +174,8 @@ def test_embeddings_are_those_of_sentence_transformers():
         vectors = np.array(api.embed(f"{name}:latest", texts).embeddings)
         assert (vectors * expected).sum(axis=1).min() > 0.999
         assert np.allclose(api.embeddings(name, texts[0]).embedding, vectors[0], atol=1e-5)
+        (embedded,) = in_javascript(server, ["embed", {"model": name, "input": texts[:2]}])
+        assert np.allclose(embedded["embeddings"], vectors[:2], atol=1e-6)
         assert api.show(name).capabilities == ["embedding"]
         with pytest.raises(ollama.ResponseError):
             api.embed(name, texts[-1], truncate=False)

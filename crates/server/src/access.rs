@@ -134,8 +134,11 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
+/// `scheme://*` stands for all origins of a scheme, since an editor's web views make theirs up.
 fn listed(list: &[String], name: &str) -> bool {
-    list.iter().any(|entry| entry == ANY || entry.eq_ignore_ascii_case(name))
+    let any_host = name.split_once("://").map(|(scheme, _)| format!("{scheme}://{ANY}"));
+    let mut spellings = [ANY, name].into_iter().chain(any_host.as_deref());
+    spellings.any(|it| list.iter().any(|entry| entry.eq_ignore_ascii_case(it)))
 }
 
 fn host_name(authority: &str) -> Option<String> {
