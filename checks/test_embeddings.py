@@ -2,14 +2,15 @@
 
 import base64
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
 
-from support.harness import SMOL, serving, serving_several, user
-from support.samples import CHAT
+from support.harness import ROOT, SMOL, serving, serving_several, user
 
 ANSWERS = json.loads((Path(__file__).parent / "embedding_answers.json").read_text())
 QUERY, TEXTS = ANSWERS["query"], ANSWERS["texts"]
@@ -68,16 +69,28 @@ def test_scores_are_those_of_a_cross_encoder_best_first(workflow):
     assert np.allclose(np.log(scores / (1 - scores)), sorted(LOGITS, reverse=True), atol=0.01)
 
 
-def test_one_server_retrieves_reranks_and_answers(workflow):
-    notes = ["The shop opens at nine.", "The studio's cat is called Biscuit.", "Clay shrinks."]
+def test_each_rerank_dialect_gets_its_own_shape(workflow):
+    asked = {"query": QUERY, "top_n": 1, "return_documents": True}
+    (best,) = workflow.post("/v2/rerank", **asked, documents=TEXTS[2::-1])["results"]
+    assert (best["index"], best["document"]) == (2, {"text": TEXTS[0]})
+    bare = workflow.post("/rerank", **asked, texts=TEXTS[2::-1])
+    assert bare == [{"index": 2, "score": best["relevance_score"], "text": TEXTS[0]}]
+
+
+def test_the_rag_script_retrieves_reranks_and_answers_through_one_server(workflow, tmp_path):
+    # More notes than the script hands to the reranker, with the one that matters in their midst.
+    notes = [f"Shelf {number} holds glazes." for number in range(20)]
+    notes[9:9] = ["The studio's cat is called Biscuit.", "The studio's dog is called Raku."]
+    (tmp_path / "notes.txt").write_text("\n\n".join(notes))
+    script = [sys.executable, ROOT / "scripts/rag.py", "--url", workflow.url]
     question = "What is the studio's cat called?"
-    *vectors, asked = embed(workflow, [*notes, question], encoding_format="float")
-    near = [notes[index] for index in np.argsort(np.dot(vectors, asked))[-2:]]
-    ranking = {"query": question, "documents": near, "top_n": 1, "return_documents": True}
-    (best,) = workflow.post("/v2/rerank", **ranking)["results"]
-    prompt = user(f"{best['document']['text']} {question}")
-    answer = workflow.post(CHAT, messages=[prompt], temperature=0, max_tokens=16)
-    assert "Biscuit" in answer["choices"][0]["message"]["content"]
+    answer = subprocess.check_output([*script, question, tmp_path / "notes.txt"], text=True)
+    assert "Biscuit" in answer
+
+
+def test_a_chat_to_an_embedder_names_a_model_that_chats(workflow):
+    with pytest.raises(openai.BadRequestError, match=f"'{SMOL}' does"):
+        workflow.openai.chat.completions.create(model=MINI, messages=[user("Hi")])
 
 
 @pytest.mark.parametrize(
@@ -87,6 +100,7 @@ def test_one_server_retrieves_reranks_and_answers(workflow):
         ({"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
         ({"input": []}, "must not be empty"),
         ({"input": "a", "dimensions": 385}, "from 1 to 384"),
+        ({"input": "a", "extra_body": {"prompt_name": "poem"}}, "prompts are document, query"),
         ({"input": "a", "model": SMOL}, f"'{MINI}' does"),
     ],
 )

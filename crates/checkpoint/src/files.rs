@@ -14,7 +14,7 @@ const NUMPY_FILE: &str = "weights.npz";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// What a model may need beside its config and its weights.
-pub(crate) const COMPANIONS: [&str; 13] = [
+pub(crate) const COMPANIONS: [&str; 18] = [
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -27,7 +27,12 @@ pub(crate) const COMPANIONS: [&str; 13] = [
     "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    "2_Dense/config.json",
+    "2_Dense/model.safetensors",
+    "3_Dense/config.json",
+    "3_Dense/model.safetensors",
 ];
 
 /// What stands for [`TOKENIZER`] in a model that lacks it, as Qwen3-ASR does.

@@ -50,7 +50,7 @@ pub use accounting::request_bytes;
 pub use completion::{CompletedCall, Completion};
 pub use description::{Description, Summary};
 pub use disk_cache::DiskCache;
-pub use embedding::{Batch, EmbedOptions};
+pub use embedding::{Batch, EmbedOptions, RerankOptions};
 pub use error::{Error, Result};
 pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;

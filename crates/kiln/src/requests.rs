@@ -14,6 +14,8 @@ use sha2::{Digest, Sha256};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
+const CHAT_MODEL: &str = "Qwen/Qwen3-0.6B";
+
 impl Model {
     /// Starts the reply to a conversation. This blocks while it renders the prompt, decodes its
     /// images and compiles any grammar, and a request that is wrong in any way fails here.
@@ -105,11 +107,12 @@ impl Model {
     fn refuse_other_work(&self) -> Result<()> {
         let only = match self.info().work {
             Work::Text => return Ok(()),
+            Work::Reranking if self.info().chats => return Ok(()),
             Work::Speech => "transcribes audio; use `kiln transcribe` or /v1/audio/transcriptions",
             Work::Embedding => "gives embeddings; use /v1/embeddings",
             Work::Reranking => "reranks; use /v1/rerank",
         };
-        let reason = format!("{} only {only}", self.info().family);
+        let reason = format!("{} only {only}. {CHAT_MODEL} is one that chats", self.info().family);
         Err(Error::invalid("model", reason))
     }
 

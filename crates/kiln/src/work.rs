@@ -19,7 +19,7 @@ impl Work {
     pub(crate) fn of(built: &Built) -> Self {
         match built.embedder.as_ref().map(|embedder| embedder.output) {
             Some(Output::Score) => Self::Reranking,
-            Some(Output::Vector(_)) => Self::Embedding,
+            Some(Output::Vector) => Self::Embedding,
             None if built.speech.is_some() => Self::Speech,
             None => Self::Text,
         }

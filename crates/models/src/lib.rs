@@ -42,14 +42,15 @@ pub struct Model {
     /// Present if it turns speech into text.
     pub speech: Option<speech::Speech>,
     pub vision: Result<Arc<Tower>, NoTower>,
-    /// Present if it gives vectors or scores, and so has no decoder.
+    /// Present if it gives vectors or scores.
     pub embedder: Option<Arc<embedding::Embedder>>,
 }
 
 impl Model {
     /// Whether it continues text.
     pub fn chats(&self) -> bool {
-        self.speech.is_none() && self.embedder.is_none()
+        let asks = |it: &embedding::Embedder| matches!(it.reader, embedding::Reader::Chat(_));
+        self.speech.is_none() && self.embedder.as_deref().is_none_or(asks)
     }
 
     /// Token ids are below this.
@@ -92,7 +93,7 @@ pub fn quantize(
     quantization: Quantization,
     progress: &dyn Fn(Progress) -> ControlFlow<()>,
 ) -> Result<()> {
-    if embedding::is_embedder(package.config()) {
+    if embedding::is_embedder(package) {
         return Err(Error::Option("embedding models cannot be quantized yet".into()));
     }
     let weights = package.weights();
@@ -110,8 +111,7 @@ fn build_from(
     options: &Options,
 ) -> Result<(Model, Option<Config>)> {
     let mut network = NetworkBuilder::default();
-    if embedding::is_embedder(package.config()) {
-        let embedder = Arc::new(embedding::build(package, weights, options, &mut network)?);
+    if let Some(embedder) = embedding::build(package, weights, options, &mut network)? {
         weights.expect_all_used()?;
         let model = Model {
             network: network.finish(),
@@ -119,7 +119,7 @@ fn build_from(
             family: embedder.family,
             speech: None,
             vision: Err(NoTower::Family),
-            embedder: Some(embedder),
+            embedder: Some(Arc::new(embedder)),
         };
         return Ok((model, None));
     }
@@ -138,13 +138,15 @@ fn build_from(
         Err(cause) => Err(cause),
     };
     weights.expect_all_used()?;
+    let network = network.finish();
+    let reranker = embedding::reranker(package, network.vocabulary(), outline.context_length);
     let model = Model {
-        network: network.finish(),
+        network,
         context_length: outline.context_length,
         family: family.name,
         speech: outline.speech,
         vision,
-        embedder: None,
+        embedder: reranker.map(Arc::new),
     };
     Ok((model, outline.decoder))
 }

@@ -23,7 +23,8 @@ impl Variant {
         let folders = files.iter().filter_map(|file| file.strip_suffix(files::CONFIG));
         let folders =
             folders.filter(|start| start.is_empty() || start.find('/') == Some(start.len() - 1));
-        let checkpoints = folders.filter(|start| {
+        // An embedder's dense layers look like checkpoints.
+        let checkpoints = folders.filter(|start| !start.ends_with("_Dense/")).filter(|start| {
             within(files, start).iter().any(|file| is_weights(file) && !file.contains('/'))
         });
         let checkpoints = checkpoints.map(|start| {

@@ -6,7 +6,7 @@ use crate::vision::Allowance;
 use crate::{LoadOptions, MemoryPlan};
 use kiln_engine::{DiskModel, Engine};
 use kiln_models::Model as Built;
-use kiln_models::embedding::Embedder;
+use kiln_models::embedding::{Embedder, Reader};
 use kiln_models::speech::Speech;
 use kiln_program::{Limits, LoadProgress, MAX_TENTATIVE};
 use kiln_runtime::{Demand, Drafting, Error, Footprint, Host, Plan, Processor, Room};
@@ -50,10 +50,13 @@ pub struct Blueprint {
 }
 
 /// A step's rows as they are read back, and what a Unigram tokenizer's trie takes beyond others.
-fn embedder_bytes(embedder: &Embedder) -> u64 {
+fn embedder_bytes(embedder: &Embedder, prefill_rows: usize) -> u64 {
     const TRIE_BYTES_PER_TOKEN: usize = 800;
-    (2 * embedder.step_rows * embedder.width * size_of::<f32>()
-        + TRIE_BYTES_PER_TOKEN * embedder.vocabulary) as u64
+    let (rows, tries) = match &embedder.reader {
+        Reader::Encoder(encoder) => (encoder.step_rows, TRIE_BYTES_PER_TOKEN * embedder.vocabulary),
+        Reader::Decoder | Reader::Chat(_) => (prefill_rows, 0),
+    };
+    (2 * rows * embedder.row_width * size_of::<f32>() + tries) as u64
 }
 
 impl Blueprint {
@@ -125,7 +128,7 @@ impl Blueprint {
         let prefill_rows = options.prefill_tokens.unwrap_or(processor.prefill_rows);
         let text_bytes = (TOKENIZER_BYTES_PER_TOKEN + GRAMMAR_BYTES_PER_TOKEN)
             * built.vocabulary() as u64
-            + built.embedder.as_deref().map_or(0, embedder_bytes);
+            + built.embedder.as_deref().map_or(0, |it| embedder_bytes(it, prefill_rows));
         let demand = Demand {
             network: &built.network,
             draft: if let Drafting::Model(draft) = drafting { Some(draft) } else { None },

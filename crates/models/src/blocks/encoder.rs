@@ -63,6 +63,12 @@ impl Heads {
         Self::new(p, Pool::Scratch { pages: rows.div_ceil(PAGE_TOKENS) }, heads, width)
     }
 
+    /// The same cache, of which a row sees only so many tokens to either side.
+    #[must_use]
+    pub fn within(self, radius: usize) -> Self {
+        Self { visibility: Visibility::Within(radius), ..self }
+    }
+
     /// The one sequence of a step over a scratch cache, in a network of so many pools.
     pub fn sequence(&self, rows: usize, pools: usize) -> Sequence {
         let mut pages = vec![Vec::new(); pools];

@@ -1,14 +1,28 @@
-//! Models that read a whole text at once, and give a vector or a score for it.
+//! Models that read a whole text, and give a vector or a score for it.
 //!
-//! Their network has no decoder. Its one encoder takes many texts a step, with no padding.
+//! A body turns each token into a row. The host pools a text's rows into one, and a head, which is
+//! a small program of its own, may take that further.
 
 mod bert;
+mod encoder;
+mod gemma;
+mod head;
+mod modernbert;
+mod nomic;
 mod pipeline;
+mod pooling;
+mod qwen3;
 
-pub(crate) use bert::build;
+pub use encoder::Encoder;
+pub use head::Head;
+pub use pipeline::Prompts;
+pub use pooling::{Pooled, Pooling};
+pub use qwen3::Verdict;
+pub(crate) use qwen3::reranker;
 
-use kiln_checkpoint::Config;
-use kiln_program::{PAGE_TOKENS, PageId, ProgramId, Sequence, Step, Token, TokenId};
+use crate::Options;
+use kiln_checkpoint::{Config, Package, Result, Weights};
+use kiln_program::NetworkBuilder;
 use pipeline::Pipeline;
 
 /// Each token's id and type.
@@ -17,92 +31,110 @@ pub type Text = Vec<(u32, u32)>;
 #[derive(Clone, Debug)]
 pub struct Embedder {
     pub family: &'static str,
-    pub program: ProgramId,
+    pub reader: Reader,
+    pub pooling: Pooling,
+    pub head: Option<Head>,
     pub output: Output,
-    /// The numbers that a text gives.
-    pub width: usize,
+    /// The numbers in a token's row.
+    pub row_width: usize,
     pub vocabulary: usize,
     /// The most tokens in a text.
     pub context: usize,
     pub lowercases: bool,
-    pub step_rows: usize,
-    first_position: u32,
-    last_token_type: u32,
+    pub prompts: Prompts,
+}
+
+/// How a text goes through the network.
+#[derive(Clone, Debug)]
+pub enum Reader {
+    /// Bidirectional, and so in one step. The network has no decoder.
+    Encoder(Encoder),
+    /// Causal, as a prompt whose rows the decoder keeps.
+    Decoder,
+    /// As a chat, whose one row is the lead of one answer's logit over another's.
+    Chat(Verdict),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
-    Vector(Pooling),
+    Vector,
     /// One logit for a query and a document together.
     Score,
 }
 
-/// How the rows of a text become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pooling {
-    First,
-    Mean,
-    Max,
-    Last,
-}
-
-pub(crate) fn is_embedder(config: &Config) -> bool {
-    config.get::<String>("model_type").is_ok_and(|name| name == "bert" || name == "xlm-roberta")
-}
-
 impl Embedder {
-    /// How many of the first texts go into one step. Each has scratch pages of its own.
-    pub fn texts_in_step(&self, texts: &[Text]) -> usize {
-        let mut rows = 0;
-        let fits = |text: &&Text| {
-            rows += text.len().next_multiple_of(PAGE_TOKENS);
-            rows <= self.step_rows
-        };
-        texts.iter().take_while(fits).count()
+    /// The numbers that a text gives.
+    pub fn width(&self) -> usize {
+        self.head.as_ref().map_or(self.row_width, |head| head.width)
     }
+}
 
-    pub fn step(&self, texts: &[Text]) -> Step {
-        let (mut step, mut next_page) = (Step::default(), 0);
-        for text in texts {
-            let start = step.tokens.len();
-            for (position, &(token, kind)) in (self.first_position..).zip(text) {
-                step.tokens.push(Token::Known(TokenId(token)));
-                step.positions.push([position, kind.min(self.last_token_type), 0]);
-            }
-            let pages = next_page..next_page + text.len().div_ceil(PAGE_TOKENS) as u32;
-            next_page = pages.end;
-            let (rows, pages) = (start..step.tokens.len(), vec![pages.map(PageId).collect()]);
-            step.sequences.push(Sequence { rows, pages, ..Sequence::default() });
-        }
-        if self.output == Output::Score {
-            step.extra_rows = vec![texts.len()];
-            step.tables = vec![step.sequences.iter().map(|it| it.rows.start as u32).collect()];
-        }
-        step
-    }
+/// What a family is built from.
+struct Parts<'a> {
+    config: &'a Config,
+    root: &'a Weights<'a>,
+    pipeline: &'a Pipeline,
+    package: &'a Package,
+    options: &'a Options,
+}
 
-    /// Each text's numbers, from what its step kept.
-    pub fn pool(&self, texts: &[Text], kept: &[f32]) -> Vec<Vec<f32>> {
-        let mut rows = kept.chunks(self.width);
-        let pooled = |text: &Text| {
-            let (pooling, count) = match self.output {
-                Output::Vector(pooling) => (pooling, text.len()),
-                Output::Score => (Pooling::First, 1),
-            };
-            let mut own = rows.by_ref().take(count);
-            let mut vector = own.next().unwrap_or_default().to_vec();
-            for (row, seen) in own.zip(2u32..) {
-                for (pooled, &number) in vector.iter_mut().zip(row) {
-                    *pooled = match pooling {
-                        Pooling::First => *pooled,
-                        Pooling::Mean => *pooled + (number - *pooled) / seen as f32,
-                        Pooling::Max => pooled.max(number),
-                        Pooling::Last => number,
-                    };
-                }
-            }
-            vector
-        };
-        texts.iter().map(pooled).collect()
+/// What a family reports back.
+struct Body {
+    family: &'static str,
+    reader: Reader,
+    width: usize,
+    vocabulary: usize,
+    context: usize,
+    /// A cross-encoder's own pooling and head, in place of sentence-transformers' modules.
+    classifier: Option<(Pooling, Head)>,
+}
+
+type Build = fn(&Parts, &mut NetworkBuilder) -> Result<Body>;
+
+fn family(package: &Package) -> Option<Build> {
+    let config = package.config();
+    match config.get::<String>("model_type").ok()?.as_str() {
+        "bert" | "xlm-roberta" => Some(bert::build),
+        "nomic_bert" => Some(nomic::build),
+        "modernbert" => Some(modernbert::build),
+        "gemma3_text" if config.flag("use_bidirectional_attention").ok()? => Some(gemma::build),
+        "qwen3" if qwen3::embeds(package) => Some(qwen3::build),
+        _ => None,
     }
+}
+
+pub(crate) fn is_embedder(package: &Package) -> bool {
+    family(package).is_some()
+}
+
+/// Builds nothing for a model that generates text.
+pub(crate) fn build(
+    package: &Package,
+    root: &Weights,
+    options: &Options,
+    network: &mut NetworkBuilder,
+) -> Result<Option<Embedder>> {
+    let Some(build) = family(package) else { return Ok(None) };
+    let (config, pipeline) = (package.config(), Pipeline::read(package)?);
+    let body = build(&Parts { config, root, pipeline: &pipeline, package, options }, network)?;
+    let (output, pooling, head) = match body.classifier {
+        Some((pooling, head)) => (Output::Score, pooling, Some(head)),
+        None => {
+            let is_causal = matches!(body.reader, Reader::Decoder);
+            let head = head::dense(network, body.width, &pipeline.stages)?;
+            (Output::Vector, pipeline.pooling(is_causal)?, head)
+        }
+    };
+    Ok(Some(Embedder {
+        family: body.family,
+        reader: body.reader,
+        pooling,
+        head,
+        output,
+        row_width: body.width,
+        vocabulary: body.vocabulary,
+        context: body.context,
+        lowercases: pipeline.lowercases,
+        prompts: pipeline.prompts,
+    }))
 }

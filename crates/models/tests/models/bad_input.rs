@@ -26,7 +26,6 @@ fn unsupported_and_malformed_options_are_named() {
         ("qwen3_5", "output_gate_type", json!("sigmoid"), "sigmoid"),
         ("deepseek_v3", "n_group", json!(5), "divide"),
         ("mistral", "sliding_window", json!(0), "above 0"),
-        ("gemma3", "use_bidirectional_attention", json!(true), "not supported"),
         ("deepseek_v2", "topk_method", json!("noaux_tc"), "noaux_tc"),
         ("deepseek_v3", "scoring_func", json!("softmax"), "softmax"),
         ("qwen3_moe", "num_experts_per_tok", json!(99), "99"),

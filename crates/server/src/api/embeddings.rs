@@ -5,7 +5,7 @@ use axum::response::IntoResponse;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures_util::FutureExt;
-use kiln::{EmbedOptions, Prompt};
+use kiln::{EmbedOptions, Prompt, RerankOptions};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -47,6 +47,7 @@ pub fn embed(served: &Served, request: &Object) -> Result<Pending> {
     let is_base64 = request.one_of("encoding_format", &["float", "base64"])? == Some("base64");
     let mut options = EmbedOptions::default();
     options.dimensions = request.optional("dimensions")?;
+    options.prompt_name = prompt_name(request)?;
     if let Some(field) = request.field("truncate_prompt_tokens") {
         let context = served.model.info().context_length as i128;
         if !Some(field.integer()?).is_some_and(|tokens| tokens == -1 || tokens >= context) {
@@ -87,12 +88,18 @@ pub fn rerank(served: &Served, request: &Object) -> Result<Pending> {
         }
     });
     let documents: Vec<String> = documents.collect::<Result<_>>()?;
-    if let Some(limit) = request.any_field(&["max_tokens_per_doc", "rank_fields"]) {
-        return Err(limit.invalid("is not supported"));
+    let raw = request.field("raw_scores").filter(|field| *field.value != false);
+    if let Some(option) = request.any_field(&["max_tokens_per_doc", "rank_fields"]).or(raw) {
+        return Err(option.invalid("is not supported"));
     }
     let most = request.optional("top_n")?.filter(|&count| count > 0).unwrap_or(usize::MAX);
-    let returns_documents: bool = request.or_default("return_documents")?;
-    let batch = served.model.rerank(request.required("query")?, &documents)?;
+    let returns = request.any_field(&["return_documents", "return_text"]);
+    let returns_documents = returns.map_or(Ok(false), |field| field.read())?;
+    // Hugging Face's embedding server takes `texts`, and answers with a bare list.
+    let is_bare = request.field("documents").is_none();
+    let mut options = RerankOptions::default();
+    options.instruction = request.optional("instruction")?;
+    let batch = served.model.rerank(request.required("query")?, &documents, &options)?;
     let (tokens, served) = (batch.tokens(), served.clone());
     let documents = Some(documents).filter(|_| returns_documents).unwrap_or_default();
     let copies =
@@ -101,20 +108,32 @@ pub fn rerank(served: &Served, request: &Object) -> Result<Pending> {
         let mut scores: Vec<_> = batch.finish_async().await?.into_iter().enumerate().collect();
         scores.sort_by(|a, b| b.1.total_cmp(&a.1));
         let result = |&(index, score): &(usize, f32)| {
-            let mut result = json!({"index": index, "relevance_score": score});
-            if let Some(text) = documents.get(index) {
-                result["document"] = json!({"text": text});
+            let key = if is_bare { "score" } else { "relevance_score" };
+            let mut result = json!({"index": index, key: score});
+            match documents.get(index) {
+                Some(text) if is_bare => result["text"] = json!(text),
+                Some(text) => result["document"] = json!({"text": text}),
+                None => {}
             }
             result
         };
         let results: Value = scores.iter().take(most).map(result).collect();
         let id = new_id("rerank-");
-        let body =
-            json!({"id": id, "model": served.name, "results": results, "usage": usage(tokens)});
+        let body = match is_bare {
+            true => results,
+            false => {
+                json!({"id": id, "model": served.name, "results": results, "usage": usage(tokens)})
+            }
+        };
         drop(copies);
         Ok(Json(body).into_response())
     };
     Ok((tokens, answer.boxed()))
+}
+
+/// As Hugging Face's embedding server has it, or as Cohere, Voyage and NVIDIA do.
+pub fn prompt_name(request: &Object) -> Result<Option<String>> {
+    request.any_field(&["prompt_name", "input_type"]).map(|field| field.read()).transpose()
 }
 
 /// A text, token ids, or a list of either.

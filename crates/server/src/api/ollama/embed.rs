@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use kiln::{EmbedOptions, Prompt};
 use serde::Serialize;
 
-use crate::api::embeddings::{BYTES_PER_NUMBER, MOST_INPUTS};
+use crate::api::embeddings::{BYTES_PER_NUMBER, MOST_INPUTS, prompt_name};
 use crate::blocking::blocking;
 use crate::dispatch::Pending;
 use crate::error::Result;
@@ -37,13 +37,7 @@ pub fn many(served: &Served, request: &Object) -> Result<Pending> {
         Some(input) => input.list(MOST_INPUTS)?,
         None => Vec::new(),
     };
-    embed(served, request, texts, |mut vectors| {
-        for vector in &mut vectors {
-            let length = vector.iter().map(|number| number * number).sum::<f32>().sqrt();
-            vector.iter_mut().for_each(|number| *number /= length.max(f32::MIN_POSITIVE));
-        }
-        Vectors::Embeddings(vectors)
-    })
+    embed(served, request, texts, Vectors::Embeddings)
 }
 
 pub fn one(served: &Served, request: &Object) -> Result<Pending> {
@@ -61,6 +55,7 @@ fn embed(
     let (began, served, mut options) = (Instant::now(), served.clone(), EmbedOptions::default());
     options.dimensions = request.optional("dimensions")?.filter(|&count| count > 0);
     options.truncate = request.optional("truncate")?.unwrap_or(true);
+    options.prompt_name = prompt_name(request)?;
     let inputs: Vec<Prompt> = texts.into_iter().map(Prompt::Text).collect();
     let batch = (!inputs.is_empty()).then(|| served.model.embed(&inputs, &options)).transpose()?;
     let tokens = batch.as_ref().map_or(0, |batch| batch.tokens());
