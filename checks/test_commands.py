@@ -84,7 +84,11 @@ def test_the_terminal_chat_remembers_and_can_be_stopped():
     assert "(0 cached)" not in read_until("stopped", "> ")
     os.write(terminal, b"\x1b[A")
     read_until("long story")
-    os.write(terminal, b"\x15\x04")
+    os.write(terminal, b"\x15/?\r")
+    assert "tokens/s" not in read_until("forgets the conversation", "> ")
+    os.write(terminal, b"/by\r")
+    read_until("there is no /by;", "> ")
+    os.write(terminal, b"/bye\r")
     assert os.waitpid(child, 0)[1] == 0
 
 

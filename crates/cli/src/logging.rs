@@ -10,7 +10,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
-/// A server's lines go through a [`LogQueue`], which is emptied when it is dropped.
+/// A server's lines have a time, and go through a [`LogQueue`], which is emptied when it is dropped.
 pub fn start(verbose: bool, is_server: bool) -> Option<LogQueue> {
     let queue = is_server.then(LogQueue::start).flatten();
     let writer = match &queue {
@@ -18,13 +18,17 @@ pub fn start(verbose: bool, is_server: bool) -> Option<LogQueue> {
         None => BoxMakeWriter::new(std::io::stderr),
     };
     let ours = Targets::new().with_target("kiln", if verbose { Level::DEBUG } else { Level::INFO });
-    let lines = tracing_subscriber::fmt::layer().event_format(Plain).with_writer(writer);
+    let lines = tracing_subscriber::fmt::layer()
+        .event_format(Plain { has_time: is_server })
+        .with_writer(writer);
     tracing_subscriber::registry().with(lines).with(ours).init();
     queue
 }
 
 /// The message alone, or behind `warning:` or `error:`.
-struct Plain;
+struct Plain {
+    has_time: bool,
+}
 
 impl<S, N> FormatEvent<S, N> for Plain
 where
@@ -37,6 +41,9 @@ where
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
+        if self.has_time {
+            write!(line, "{} ", jiff::Zoned::now().strftime("%Y-%m-%dT%H:%M:%S%.3f%:z"))?;
+        }
         match *event.metadata().level() {
             Level::ERROR => line.write_str("error: ")?,
             Level::WARN => line.write_str("warning: ")?,
