@@ -4,13 +4,14 @@ import configparser
 import json
 import os
 import plistlib
+import re
 import shlex
 import shutil
 import subprocess
 
 import pytest
 
-from support.harness import KILN, ROOT, SMOL, free_port, running, serving_several
+from support.harness import KILN, ROOT, SMOL, free_port, running, serving_several, wait_until
 from support.samples import CHAT, asking, text_of
 from support.tiny_models import write_scripted
 
@@ -76,6 +77,27 @@ def test_a_server_with_no_model_follows_the_disk(cache):
         shutil.rmtree(gone)
         assert [model.id for model in server.openai.models.list()] == ["one/late"]
         assert text_of(CHAT, server.post(CHAT, **asking(CHAT))) == "here"
+
+
+def test_the_archives_binary_serves_what_is_downloaded_or_says_what_to_do(
+    cache, tmp_path, monkeypatch
+):
+    archive = subprocess.check_output(
+        [ROOT / "scripts/package.sh", tmp_path], env=os.environ | {"KILN_BIN": KILN}, text=True
+    )
+    shutil.unpack_archive(archive.strip(), tmp_path / "unpacked")
+    (binary,) = (tmp_path / "unpacked").glob("*/kiln")
+    monkeypatch.chdir(tmp_path)
+    port = free_port()
+    (tmp_path / "config.toml").write_text(f'port = {port}\ndevice = "cpu"')
+    with running([str(binary), "serve"], port) as server:
+        advice = r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\S+ warning: there is no model yet.*`kiln pull "
+        wait_until(lambda: re.search(advice, server.log(), re.MULTILINE), "the log gives advice")
+    add_model(cache, "one/only", "here")
+    with running([str(binary), "serve"], port) as server:
+        assert text_of(CHAT, server.post(CHAT, **asking(CHAT))) == "here"
+        assert server.http.get("/page/main.js").status_code == 200
+        assert "no model yet" not in server.log()
 
 
 def test_a_flag_overrides_a_setting_and_a_wrong_one_is_named_with_its_line(cache):

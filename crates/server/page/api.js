@@ -24,39 +24,58 @@ function askForKey() {
   return keyQuestion;
 }
 
-/** A successful response; anything else is thrown with the server's message. */
-export async function call(path, options = {}) {
+/** A failure in words for the reader. `code` is the API's, or "unreachable". */
+export class Failure extends Error {
+  constructor(message, code) {
+    super(message);
+    this.code = code;
+  }
+}
+
+function unreachable() {
+  throw new Failure("The server cannot be reached. Is it still running?", "unreachable");
+}
+
+/** A successful response. `patience` is in milliseconds, and leaves out a wait for the key. */
+export async function call(path, { patience, ...options } = {}) {
   for (;;) {
     const key = sessionStorage.getItem(KEY_ITEM);
     const authorization = key ? { authorization: `Bearer ${key}` } : {};
     const headers = { ...options.headers, ...authorization };
-    const response = await fetch(path, { ...options, headers });
+    const signal = patience ? AbortSignal.timeout(patience) : options.signal;
+    const response = await fetch(path, { ...options, headers, signal }).catch(unreachable);
     if (response.ok) return response;
     if (response.status !== 401) {
-      const body = await response.json().catch(() => null);
-      throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+      const { error } = await response.json().catch(() => ({}));
+      throw new Failure(error?.message ?? `The server answered ${response.status}.`, error?.code);
     }
-    await askForKey();
+    if (key === sessionStorage.getItem(KEY_ITEM)) await askForKey();
   }
 }
 
-/** The chunks of a streamed chat completion. */
-export async function* streamChat(request, signal) {
-  const response = await call("v1/chat/completions", {
-    method: "POST",
-    headers: { "content-type": "application/json" },
-    body: JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } }),
-    signal,
-  });
+export function post(path, body, options = {}) {
+  const headers = { "content-type": "application/json" };
+  return call(path, { method: "POST", headers, body: JSON.stringify(body), ...options });
+}
+
+/** The chunks of a streamed chat completion. `onBytes` also hears its keep-alives. */
+export async function* streamChat(request, signal, onBytes) {
+  const body = { ...request, stream: true, stream_options: { include_usage: true } };
+  const response = await post("v1/chat/completions", body, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const next = () => reader.read().catch(() => ({ done: true }));
   let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  for (let read = await next(); !read.done; read = await next()) {
+    onBytes();
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: {"))) {
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      if (!line.startsWith("data: {")) continue;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw new Failure(chunk.error.message, chunk.error.code);
       yield chunk;
     }
   }
+  throw new Failure("The server went away before the reply was finished.", "unreachable");
 }

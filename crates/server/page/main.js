@@ -1,33 +1,34 @@
-// Asks what the model can do, and shows the parts of the page that go with it.
+// Starts the page.
 
-import { call } from "./api.js";
-import { setUpAttachments } from "./attachments.js";
-import { setUpChat } from "./chat.js";
-import { byId, notify } from "./dom.js";
-import { monitor } from "./monitor.js";
+import { setUpComposer } from "./composer.js";
+import { loadConversations } from "./conversation.js";
+import { byId } from "./dom.js";
+import { setUpModels } from "./models.js";
+import { setUpMonitor } from "./monitor.js";
+import { setUpScrolling } from "./scrolling.js";
+import { watchServer } from "./server.js";
 import { setUpSettings } from "./settings.js";
+import { setUpSidebar } from "./sidebar.js";
 import { setUpSpeech } from "./speech.js";
+import { setUpTurns } from "./turns.js";
 
-async function start() {
-  const [{ id, kiln: model }] = (await (await call("v1/models")).json()).data;
-  document.title = `${id} · Kiln`;
-  byId("model").textContent = id;
-  byId("device").textContent = model.device;
-  byId("fallbacks").textContent = model.fallbacks.map((cause) => `Slower than it might be: ${cause}.`).join("\n");
-  if (model.chats) {
-    setUpSettings(model.sampling);
-    setUpChat();
-  } else {
-    byId("welcome").textContent = "Upload or record speech to have it written down.";
-    byId("clear").textContent = "Clear";
-  }
-  if (model.takes_images) setUpAttachments();
-  if (model.transcribes) setUpSpeech();
-  monitor();
+// Where the side panels lie over the conversation, one is open at a time.
+const toggles = [byId("toggle-list"), byId("toggle-panel")];
+for (const pressed of toggles) {
+  pressed.addEventListener("click", () => {
+    for (const toggle of toggles) {
+      toggle.ariaExpanded = String(toggle === pressed && toggle.ariaExpanded !== "true");
+    }
+  });
 }
 
-byId("clear").addEventListener("click", () => byId("log").replaceChildren());
-byId("toggle-panel").addEventListener("click", ({ target }) => {
-  target.ariaExpanded = String(target.ariaExpanded !== "true");
-});
-start().catch((error) => notify(`Cannot reach the server: ${error.message}`));
+setUpScrolling();
+setUpTurns();
+setUpSidebar();
+setUpSettings();
+setUpComposer();
+setUpSpeech();
+setUpMonitor();
+await loadConversations();
+setUpModels();
+watchServer();

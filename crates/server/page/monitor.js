@@ -1,14 +1,12 @@
 // Plots the last minute of the server's metrics.
 
-import { call } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId, bytes, element, setText } from "./dom.js";
+import { server } from "./server.js";
 
 const POINTS = 60;
 const WIDTH = 100;
 const HEIGHT = 20;
 
-const bytes = (count) =>
-  count < 1e9 ? `${Math.round(count / 1e6)} MB` : `${(count / 1e9).toFixed(1)} GB`;
 const percent = (share) => `${Math.round(share * 100)}%`;
 
 // Each turns the metrics, and a function that gives a counter's rate, into a point and its words.
@@ -16,7 +14,7 @@ const percent = (share) => `${Math.round(share * 100)}%`;
 const READINGS = {
   Speed(_, rate) {
     const point = rate("generated_tokens_total");
-    return { point, value: point.toFixed(0), detail: "tokens/s generated" };
+    return { point, value: point.toFixed(0), detail: "tokens/s" };
   },
   Queue({ requests_running: running, requests_waiting: waiting }) {
     return { point: running + waiting, value: `${running} running`, detail: `${waiting} waiting` };
@@ -30,7 +28,7 @@ const READINGS = {
   },
   "Cache hits"({ prefix_cache_hit_tokens_total: hits, prompt_tokens_total: tokens }) {
     const point = hits / Math.max(tokens, 1);
-    return { point, top: 1, value: percent(point), detail: `of ${tokens} prompt tokens` };
+    return { point, top: 1, value: percent(point), detail: `of ${tokens} tokens` };
   },
 };
 
@@ -63,28 +61,24 @@ class Plot {
     this.#line.setAttribute("points", line);
     this.#area.setAttribute("points", `0,${HEIGHT} ${line} ${WIDTH},${HEIGHT}`);
   }
+
+  markStale() {
+    this.#value.textContent = "–";
+    this.#detail.textContent = "stale";
+  }
 }
 
-async function sample() {
-  const text = await (await call("metrics")).text();
-  const values = [...text.matchAll(/^kiln_(\w+) (\S+)$/gm)].map(([, name, value]) => [
-    name,
-    +value,
-  ]);
-  return { ...Object.fromEntries(values), seconds: performance.now() / 1000 };
-}
-
-export async function monitor() {
+export function setUpMonitor() {
   const plots = Object.entries(READINGS).map(([title, read]) => new Plot(title, read));
   let before = null;
-  for (;;) {
-    const now = await sample().catch(() => null);
-    byId("status").textContent = now ? "" : "unreachable";
+  server.addEventListener("polled", () => {
+    const now = server.metrics;
+    setText(byId("status"), now ? "" : "not answering");
+    byId("plots").classList.toggle("stale", !now);
     // A counter falls when the server restarts.
     const rate = (name) =>
       before ? Math.max(0, now[name] - before[name]) / (now.seconds - before.seconds) : 0;
-    if (now) plots.forEach((plot) => plot.add(plot.read(now, rate)));
+    plots.forEach((plot) => (now ? plot.add(plot.read(now, rate)) : plot.markStale()));
     before = now;
-    await new Promise((resolve) => setTimeout(resolve, 1000));
-  }
+  });
 }

@@ -80,9 +80,10 @@ fn status_number(record: &Record) -> u16 {
 impl Drop for Exchange {
     fn drop(&mut self) {
         let (record, total) = (self.record(), self.elapsed());
-        // Probes and the page's polling would drown the rest.
+        // Probes, and the page's polling and drawing, would drown the rest.
         let is_read = self.method == Method::GET || self.method == Method::HEAD;
-        if is_read && record.status == Some(StatusCode::OK) {
+        let is_drawing = self.method == Method::POST && self.path.starts_with("/page/");
+        if is_drawing || is_read && record.status == Some(StatusCode::OK) {
             return;
         }
         self.metrics.count(status_number(&record), &record, total);

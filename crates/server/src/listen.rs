@@ -56,11 +56,18 @@ impl Server {
         let mut signals = Signals::new().map_err(StartError::System)?;
         let backlog = limits::CONNECTIONS as u32;
         let listener = socket.listen(backlog).map_err(|reason| listen_error(address, reason))?;
-        let served = match &models.refreshed().await.unwrap_or_default()[..] {
+        let entries = models.refreshed().await.unwrap_or_default();
+        let served = match &entries[..] {
             [only] => only.offer().name.clone(),
             several => format!("{} models", several.len()),
         };
         tracing::info!("serving {served} at http://{address}");
+        if entries.is_empty() {
+            tracing::warn!(
+                "there is no model yet; in another terminal, run \
+                 `kiln pull HuggingFaceTB/SmolLM2-135M-Instruct` or any other, and it is served at once"
+            );
+        }
         models.load_pinned();
         let app = App::new(models, &options);
         let (models, router) = (app.models.clone(), routes::router(app, access));

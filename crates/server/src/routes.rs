@@ -44,7 +44,9 @@ pub fn router(app: App, access: Access) -> Router {
         .route("/detokenize", answer(OPENAI, tokens::detokenize))
         .route("/metrics", get(report_metrics))
         .route("/models/loaded", get(models::loaded))
+        .route("/models/load", post(models::load))
         .route("/models/unload", post(models::unload))
+        .merge(page::routes())
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
         // Routes above this line need the key.

@@ -1,4 +1,4 @@
-//! `/v1/models`, and the routes behind `kiln ps` and `kiln stop`.
+//! `/v1/models`, and the routes behind `kiln ps`, `kiln stop` and the page's picker.
 
 use std::time::Instant;
 
@@ -35,6 +35,30 @@ pub async fn list(app: State<App>) -> Result<Json<Value>> {
     })))
 }
 
+/// Every model that Kiln supports, with whether it fits beside those that are loaded.
+pub async fn for_picker(app: State<App>) -> Result<Json<Vec<Value>>> {
+    let host = app.models.host();
+    let mut listed = Vec::new();
+    for entry in app.models.refreshed().await? {
+        let mut model = describe(&app, &entry, abilities(&app, &entry).await);
+        let (fit, bytes) = match app.models.status(&entry).model {
+            Some(loaded) => ("loaded", Some(loaded.memory_plan().model_bytes)),
+            None => match app.models.describe(&entry).await.map(|it| &it.memory) {
+                Ok(Ok(plan)) if host.planned_bytes() + plan.model_bytes <= host.ceiling() => {
+                    ("fits", Some(plan.model_bytes))
+                }
+                Ok(Ok(plan)) => ("needs_room", Some(plan.model_bytes)),
+                Ok(Err(LoadError::DoesNotFit { needed, .. })) => ("too_large", Some(*needed)),
+                _ if entry.is_found => continue,
+                _ => ("broken", None),
+            },
+        };
+        (model["fit"], model["memory_bytes"]) = (fit.into(), bytes.into());
+        listed.push(model);
+    }
+    Ok(Json(listed))
+}
+
 pub async fn retrieve(
     app: State<App>,
     name: Result<Path<String>, PathRejection>,
@@ -59,8 +83,30 @@ pub async fn loaded(app: State<App>) -> Json<Value> {
             "expires_in_seconds": status.expires.map(|at| at.saturating_duration_since(now).as_secs()),
         }))
     };
-    let models: Vec<_> = app.models.entries().iter().filter_map(|entry| line(entry)).collect();
-    Json(json!({"models": models, "memory_ceiling_bytes": app.models.host().ceiling()}))
+    let wanted = |entry: &Entry| {
+        let status = app.models.status(entry);
+        let (stage, done, total) = match entry.history().loading {
+            Some(loading) => (loading.stage, loading.done, loading.total),
+            None if status.waiting > 0 && status.model.is_none() => ("waiting", 0, 0),
+            None => return None,
+        };
+        Some(json!({"id": entry.offer().name, "stage": stage, "done": done, "total": total}))
+    };
+    let entries = app.models.entries();
+    Json(json!({
+        "models": entries.iter().filter_map(|entry| line(entry)).collect::<Vec<_>>(),
+        "loading": entries.iter().filter_map(|entry| wanted(entry)).collect::<Vec<_>>(),
+        "memory_ceiling_bytes": app.models.host().ceiling(),
+        "started": app.started,
+    }))
+}
+
+/// Answers once the model is loaded.
+pub async fn load(app: State<App>, body: JsonBody) -> Result<Json<Value>> {
+    let name: String = body.parse().await?.root()?.required("model")?;
+    let entry = app.models.named(&name).await?;
+    app.models.lease(&entry).await?;
+    Ok(Json(json!({"id": entry.offer().name})))
 }
 
 /// Answers once the model's running requests have finished and its memory is free.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use kiln::{DiskStats, Host, LoadError, LoadPlan, Model, Stats};
+use kiln::{DiskStats, Host, LoadError, LoadPlan, Model, Progress, Stats};
 
 use super::Offer;
 use crate::error::{ApiError, Result};
@@ -21,11 +21,20 @@ pub struct Source {
 #[derive(Clone, Default)]
 pub struct History {
     pub loaded: Option<Model>,
+    /// How far a load that is under way has come.
+    pub loading: Option<Loading>,
     /// The totals of its earlier loads.
     pub earlier: Stats,
     pub earlier_on_disk: DiskStats,
     pub loads: u64,
     pub failed_loads: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Loading {
+    pub stage: &'static str,
+    pub done: u64,
+    pub total: u64,
 }
 
 impl Source {
@@ -38,6 +47,15 @@ impl Source {
 
     pub fn history(&self) -> MutexGuard<'_, History> {
         self.history.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note(&self, progress: Progress) {
+        let (stage, done, total) = match progress {
+            Progress::Compiling { done, total, .. } => ("compiling kernels", done, total),
+            Progress::Reading { done, total, .. } => ("reading weights", done, total),
+            _ => return,
+        };
+        self.history().loading = Some(Loading { stage, done, total });
     }
 
     /// A failure, or a panic, fails this model's requests alone.
@@ -97,7 +115,9 @@ impl Loader for HostLoader {
 
     fn load(&self, source: &Arc<Source>, plan: LoadPlan) -> Result<Model> {
         let (name, started) = (&source.offer.name, Instant::now());
-        let model = source.attempt(|| self.0.load_planned(plan, &|_| {}))?;
+        let model = source.attempt(|| self.0.load_planned(plan, &|at| source.note(at)));
+        source.history().loading = None;
+        let model = model?;
         let (plan, seconds) = (model.memory_plan(), started.elapsed().as_secs_f64());
         tracing::info!("loaded {name} on {} in {seconds:.1} s\n{plan}", model.info().device);
         if let Some(shortfall) = plan.shortfall() {

@@ -1,4 +1,4 @@
-//! The chat page, whose files are part of the binary.
+//! The page's files, which are part of the binary.
 
 use axum::Router;
 use axum::http::header;
@@ -11,23 +11,34 @@ const POLICY: &str = "default-src 'self'; img-src 'self' data:; media-src blob:;
 
 macro_rules! page_file {
     ($name:literal, $media_type:literal) => {
-        (concat!("/page/", $name), $media_type, include_str!(concat!("../page/", $name)))
+        (concat!("/page/", $name), $media_type, include_str!(concat!("../../page/", $name)))
     };
 }
 
 const FILES: &[(&str, &str, &str)] = &[
-    ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
+    ("/", "text/html; charset=utf-8", include_str!("../../page/index.html")),
     page_file!("icon.svg", "image/svg+xml"),
     page_file!("style.css", "text/css; charset=utf-8"),
     page_file!("api.js", "text/javascript"),
     page_file!("attachments.js", "text/javascript"),
     page_file!("chat.js", "text/javascript"),
+    page_file!("composer.js", "text/javascript"),
+    page_file!("conversation.js", "text/javascript"),
     page_file!("dom.js", "text/javascript"),
+    page_file!("export.js", "text/javascript"),
     page_file!("main.js", "text/javascript"),
     page_file!("markdown.js", "text/javascript"),
+    page_file!("microphone.js", "text/javascript"),
+    page_file!("models.js", "text/javascript"),
     page_file!("monitor.js", "text/javascript"),
+    page_file!("patch.js", "text/javascript"),
+    page_file!("reply.js", "text/javascript"),
+    page_file!("scrolling.js", "text/javascript"),
+    page_file!("server.js", "text/javascript"),
     page_file!("settings.js", "text/javascript"),
+    page_file!("sidebar.js", "text/javascript"),
     page_file!("speech.js", "text/javascript"),
+    page_file!("store.js", "text/javascript"),
     page_file!("turns.js", "text/javascript"),
 ];
 
