@@ -36,7 +36,7 @@ def embed(server, texts, **settings):
     [
         *((model, "cpu", 0.9999, 4) for model in [MINI, *OTHERS]),
         # The long text would take these two backends a while.
-        (MINI, "reference", 0.9999, 3),
+        *((model, "reference", 0.9999, 3) for model in [MINI, *OTHERS]),
         (MINI, "gpu", 0.999, 3),
     ],
 )
