@@ -10,9 +10,9 @@ from support.samples import COMPLETIONS
 from support.speculation_tasks import TASKS
 
 
-def replies(model, drafter, prompts, tokens):
+def replies(model, drafter, prompts, tokens, *flags):
     """The replies, and the counts of accepted and drafted tokens and of steps."""
-    with serving(model, "--speculate", str(drafter)) as server:
+    with serving(model, "--speculate", str(drafter), *flags) as server:
         choices = [greedy_chat(server, [user(prompt)], tokens)[0] for prompt in prompts]
         metrics = server.metrics()
     counts = ["draft_tokens_accepted", "draft_tokens", "steps"]
@@ -27,7 +27,7 @@ def test_drafts_that_are_right_mixed_or_wrong_change_nothing(tmp_path, kind):
     shares = []
     for noise in (0, 0.03, 100):
         drafter = write_random(tmp_path / f"draft-{noise}", kind, noise)
-        choices, accepted, drafted, _ = replies(model, drafter, prompts, 150)
+        choices, accepted, drafted, _ = replies(model, drafter, prompts, 150, "--draft-length", "3")
         assert choices == plain
         shares.append(accepted / drafted)
     assert shares[0] == 1 > shares[1] > 0.2 > shares[2]
@@ -39,6 +39,7 @@ def test_the_gpu_agrees_with_plain_scoring_after_drafts_and_a_cache_hit(tmp_path
     # Two letters, one of them favoured, give a lookup both hits and misses.
     settings = {"logit_bias": {ord("a"): 100, ord("b"): 98}, "max_tokens": 80, "logprobs": 0}
     flags = ["--speculate", "ngram", "--max-model-len", "256", "--max-num-seqs", "2"]
+    flags += ["--draft-length", "3"]
     with serving(model, *flags, device="gpu") as server:
         answers = [server.post(COMPLETIONS, prompt=prompt, seed=s, **settings) for s in (1, 2)]
         metrics = server.metrics()

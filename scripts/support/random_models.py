@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from support.harness import ROOT, Server
 from support.samples import CHAT
@@ -16,9 +16,8 @@ from support.tiny_models import TEMPLATE, write_tokenizer
 FAMILIES = {"hybrid": "qwen3_5", "windowed": "gemma4", "mla": "deepseek_v3"}
 
 
-def write_random(folder: Path, kind: str, noise: float = 0.0, template: str = TEMPLATE) -> Path:
+def random_tensors(fixture: dict[str, Any], noise: float = 0.0) -> bytes:
     """`noise` is how far the weights stray from the usual ones, in standard deviations."""
-    fixture = json.loads((ROOT / f"crates/models/fixtures/{FAMILIES[kind]}.json").read_text())
     usual, stray = np.random.default_rng(0), np.random.default_rng(1)
     tensors = {}
     for names, (_, shape, mean, deviation) in fixture["tensors"].items():
@@ -27,8 +26,13 @@ def write_random(folder: Path, kind: str, noise: float = 0.0, template: str = TE
                 1, noise
             )
             tensors[".".join(parts)] = (mean + deviation * draw).astype(np.float32)
+    return save(tensors)
+
+
+def write_random(folder: Path, kind: str, noise: float = 0.0, template: str = TEMPLATE) -> Path:
+    fixture = json.loads((ROOT / f"crates/models/fixtures/{FAMILIES[kind]}.json").read_text())
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors")
+    (folder / "model.safetensors").write_bytes(random_tensors(fixture, noise))
     (folder / "config.json").write_text(json.dumps(fixture["config"]))
     write_tokenizer(folder, [], template)
     return folder

@@ -23,7 +23,7 @@ mod weights;
 pub use config::{Config, Setting};
 pub use error::{Error, Result};
 pub use generation::Generation;
-pub use package::Package;
+pub use package::{MTP_FILE, Package};
 pub use quantization::{Mode, Quantization};
 pub use text::{Document, Templates, TokenizerSource, Vocabulary};
 pub use weights::Weights;

@@ -5,6 +5,9 @@ use crate::weights::Store;
 use crate::{Config, Error, Generation, Result, Templates, TokenizerSource, Weights, files, gguf};
 use std::path::{Path, PathBuf};
 
+/// Holds an MTP head beside a checkpoint, where other programs do not look.
+pub const MTP_FILE: &str = "mtp.safetensors";
+
 /// A model's config, tensors, tokenizer, templates and image processor. Opening one reads the
 /// configs and the headers of the weight files; the rest is read when it is asked for.
 #[derive(Debug)]
@@ -83,6 +86,22 @@ impl Package {
             generation_config,
             gguf: None,
         })
+    }
+
+    /// The tensors of one more file in its folder, if that is there, with the same config. Their
+    /// quantization is the config's, or what it has under `quantization_key`.
+    pub fn side_file(&self, name: &str, quantization_key: &str) -> Result<Option<Self>> {
+        if !self.path.join(name).is_file() {
+            return Ok(None);
+        }
+        let mut side = Self::bare(&self.path, self.config.clone(), self.generation_config.clone())?;
+        if self.config.has(quantization_key) {
+            side.store.declared = Declared::read_mlx(&self.config, quantization_key)?;
+        }
+        let tensors = files::open_all(&self.path, &[name.into()])?.into_iter();
+        side.store.tensors =
+            Some(tensors.map(|(name, tensor)| (name, Entry::Stored(tensor))).collect());
+        Ok(Some(side))
     }
 
     /// What it was opened from.

@@ -167,7 +167,7 @@ impl Declared {
         Ok(Self::default())
     }
 
-    fn read_mlx(config: &Config, key: &str) -> Result<Self> {
+    pub fn read_mlx(config: &Config, key: &str) -> Result<Self> {
         let settings = config.section(key)?;
         let modules = settings.fields().iter().filter(|(_, value)| value.is_object());
         let read = |(module, _): (&String, _)| {

@@ -28,9 +28,13 @@ pub struct LoadArgs {
     /// f16, or kNvM for keys of N bits (4, 5, 8) and values of M (2, 3, 4, 8) [default: f16]
     #[arg(long, value_name = "FORMAT")]
     kv_cache: Option<KvCache>,
-    /// ngram, off, or a small draft model with the same vocabulary [default: ngram]
+    /// auto (the model's own drafter and ngram), mtp, ngram, off, or the name of a drafter or of a
+    /// small model with the same vocabulary [default: auto]
     #[arg(long, value_name = "DRAFTER", value_parser = speculation)]
     speculate: Option<Speculation>,
+    /// The tokens in every draft [default: whatever is measured to be fastest]
+    #[arg(long, value_name = "N", value_parser = count::<1, { kiln_tools::MOST_DRAFTED }>)]
+    draft_length: Option<usize>,
     /// Leave out the vision tower
     #[arg(long)]
     text_only: bool,
@@ -62,6 +66,7 @@ impl LoadArgs {
             Speculation::Model(draft) => Speculation::Model(names::resolve(&draft, config)?),
             other => other,
         };
+        options.draft_length = self.draft_length;
         options.text_only |= self.text_only;
         options.disabled_kernels = self.disable_kernel.clone();
         Ok(options)

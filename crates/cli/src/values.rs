@@ -43,6 +43,8 @@ pub fn keep_alive(text: &str) -> Result<Retention, String> {
 
 pub fn speculation(text: &str) -> Result<Speculation, String> {
     Ok(match text {
+        "auto" => Speculation::Auto,
+        "mtp" => Speculation::Mtp,
         "off" => Speculation::Off,
         "ngram" => Speculation::Ngram,
         model => Speculation::Model(model.into()),

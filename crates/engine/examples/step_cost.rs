@@ -73,7 +73,8 @@ fn microseconds_a_step(streams: usize) -> Result<f64, Box<dyn std::error::Error>
     let capacity = Needs::new(&network, &limits, &options, 0).most;
     let backend = Box::new(Idle(HostPicks::default(), Random::new(0)));
     let drafter = Box::new(NgramDrafter::default());
-    let engine = Engine::start(backend, &network, limits, capacity, options, Some(drafter), None)?;
+    let engine =
+        Engine::start(backend, &network, limits, capacity, options, vec![drafter as _], None)?;
 
     // The same prompt for all, so that they start decoding together.
     let random = &mut Random::new(1);

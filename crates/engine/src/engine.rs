@@ -77,14 +77,14 @@ impl Engine {
         limits: Limits,
         capacity: Capacity,
         options: Options,
-        drafter: Option<Box<dyn Drafter>>,
+        drafters: Vec<Box<dyn Drafter>>,
         disk: Option<DiskModel>,
     ) -> Result<Self, StartError> {
-        StartError::check(network, &limits, &capacity, drafter.is_some())?;
+        StartError::check(network, &limits, &capacity, !drafters.is_empty())?;
         let rules = Rules::new(network, &limits, &capacity);
         let mailbox = Arc::new(Mailbox::new(limits.sequences.saturating_add(options.queue_limit)));
         let mut runner =
-            Runner::new(backend, network, limits, &capacity, options, drafter, mailbox.clone());
+            Runner::new(backend, network, limits, &capacity, options, drafters, mailbox.clone());
         disk.map_or(Ok(()), |disk| runner.keep_on_disk(disk, &limits))?;
         let thread = thread::Builder::new().name("kiln-engine".into()).spawn(|| runner.run())?;
         Ok(Self(Arc::new(Handle { rules, mailbox, thread: Mutex::new(Some(thread)) })))

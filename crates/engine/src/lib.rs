@@ -28,11 +28,11 @@ pub use event::{
     Encoded, Event, Failure, Finish, Generated, Logprobs, Occupancy, Refusal, Sink, Stats, Stopped,
 };
 pub use needs::Needs;
-pub use options::Options;
+pub use options::{DraftLength, Options};
 pub use request::{
     Constraint, ContentHash, EncoderJob, LogitsProcessor, MediaSpan, Positions, Progress, Prompt,
     Request, RequestId, Source,
 };
 pub use sampling::{GumbelMax, InvalidSampling, Sampling};
-pub use speculation::{Draft, Drafter, ModelDrafter, NgramDrafter};
+pub use speculation::{BreakEven, Draft, Drafter, HeadDrafter, ModelDrafter, NgramDrafter, Site};
 pub use usage::{ScoredToken, Usage};

@@ -43,11 +43,11 @@ impl Needs {
         let (least, most) = network.pools.iter().zip(&layout.pools).map(pages_of).unzip();
         let slots = usize::from(layout.recurrent);
         Self {
-            least: Capacity { pages: least, slots, media_rows: span_rows },
+            least: Capacity { pages: least, slots, media_rows: span_rows + layout.hidden_rows },
             most: Capacity {
                 pages: most,
                 slots: slots * (sequences + snapshots),
-                media_rows: 2 * span_rows,
+                media_rows: 2 * span_rows + layout.hidden_rows,
             },
             fixed_host_bytes: fixed_host_bytes(network, limits, options),
             layout,

@@ -17,6 +17,20 @@ pub struct Options {
     pub shared_prefill_rows: usize,
     /// How long a step waits for the masks of constraints, before it goes on without their requests.
     pub mask_wait: Duration,
+    pub draft_length: DraftLength,
+    /// For benchmarks: so many drafted tokens in a hundred pass, whatever the model picks.
+    pub simulated_acceptance: Option<u8>,
+}
+
+/// What decides how many tokens a request drafts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftLength {
+    /// Its chances, against costs that follow from the weights' sizes. It is the same in each run.
+    Estimated,
+    /// Its chances, against the times of recent steps.
+    Measured,
+    /// So many, whenever a drafter has a guess and the step has room.
+    Fixed(usize),
 }
 
 impl Default for Options {
@@ -28,6 +42,8 @@ impl Default for Options {
             prefill_rows: 512,
             shared_prefill_rows: 128,
             mask_wait: Duration::from_millis(2),
+            draft_length: DraftLength::Estimated,
+            simulated_acceptance: None,
         }
     }
 }

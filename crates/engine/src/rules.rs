@@ -41,7 +41,7 @@ impl Rules {
             vocabulary,
             positions,
             programs: network.programs.len(),
-            media_rows: capacity.media_rows,
+            media_rows: capacity.media_rows - network.hidden_rows(limits),
             reads_source: Layout::new(network, limits).sources(capacity).is_some(),
             uses_snapshots: Layout::new(network, limits).needs_snapshots(),
         }

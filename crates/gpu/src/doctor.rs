@@ -123,7 +123,7 @@ impl GpuDevice {
 fn kernel_lines(choice: &Choice) -> Vec<String> {
     let plan = &choice.plan;
     let mut variants: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
-    for dispatch in plan.programs.iter().flat_map(|program| &program.dispatches).chain(&plan.pick) {
+    for dispatch in plan.programs.iter().flat_map(|it| it.dispatches.iter().chain(&it.pick)) {
         let known = variants.entry(&dispatch.label).or_default();
         if !known.contains(&dispatch.variant) {
             known.push(dispatch.variant);

@@ -1,6 +1,6 @@
 //! Which of a plan's dispatches a step needs, and with what tables. It touches no device.
 
-use crate::plan::{Dispatch, Filling, Job, Launch, ProgramPlan, Resource};
+use crate::plan::{Filling, Job, Launch, ProgramPlan, Resource};
 use crate::tables::{Forced, StepShape};
 use kiln_program::pick::{self, Pick};
 use kiln_program::{
@@ -17,7 +17,6 @@ pub struct Schedule {
     limits: Limits,
     capacity: Capacity,
     pub programs: Vec<ProgramPlan>,
-    pub pick: Option<Dispatch>,
     /// The work of one command buffer, and so of one dispatch: macOS kills those that run too long.
     pub submit_flops: usize,
     latest: Option<(ProgramId, StepShape)>,
@@ -46,18 +45,12 @@ impl Kept {
 }
 
 impl Schedule {
-    pub fn new(
-        job: Job,
-        programs: Vec<ProgramPlan>,
-        pick: Option<Dispatch>,
-        capacity: &Capacity,
-    ) -> Self {
+    pub fn new(job: Job, programs: Vec<ProgramPlan>, capacity: &Capacity) -> Self {
         Self {
             network: job.network.clone(),
             limits: *job.limits,
             capacity: capacity.clone(),
             programs,
-            pick,
             submit_flops: job.registry.tuning.submit_gigaflops as usize * 1_000_000_000,
             latest: None,
             words: Vec::new(),
@@ -92,17 +85,19 @@ impl Schedule {
         Ok(())
     }
 
-    /// Validates the picks of the latest step. Returns their launch and the home of the logits,
-    /// unless there are none.
-    pub fn select_pick(&self, picks: &[Pick]) -> Result<Option<(Launch, Resource)>> {
-        let Some((ProgramId::DECODER, shape)) = &self.latest else {
+    /// Validates the picks of the latest step. Returns its program, their launch and the home of
+    /// the logits, unless there are none.
+    pub fn select_pick(&self, picks: &[Pick]) -> Result<Option<(ProgramId, Launch, Resource)>> {
+        let latest = self.latest.as_ref().filter(|(id, _)| self.network.picks_after(*id));
+        let Some((id, shape)) = latest else {
             return Err(Error::InvalidStep("no logits to pick from".into()));
         };
-        let launch = self.pick.as_ref().and_then(|pick| (pick.launcher)(shape));
+        let program = &self.programs[id.index()];
+        let launch = program.pick.as_ref().and_then(|pick| (pick.launcher)(shape));
         let rows = launch.map_or(0, |_| shape.rows(Space::Outputs));
         pick::validate(picks, rows, self.network.vocabulary())?;
-        let logits = self.network.program(ProgramId::DECODER).logits;
-        Ok(launch.zip(logits.map(|logits| self.programs[0].home(logits))))
+        let logits = self.network.program(*id).logits;
+        Ok(launch.zip(logits).map(|(launch, logits)| (*id, launch, program.home(logits))))
     }
 
     pub fn kept(&self, id: ProgramId, value: Value) -> Result<Kept> {
@@ -120,10 +115,9 @@ impl Schedule {
     /// The variants that the latest step ran, by their index in the plan.
     pub fn latest_variants(&self) -> Vec<usize> {
         let Some((id, shape)) = &self.latest else { return Vec::new() };
-        let dispatches = &self.programs[id.index()].dispatches;
+        let ProgramPlan { dispatches, pick, .. } = &self.programs[id.index()];
         let ran = self.selected.iter().map(|&(index, _)| &dispatches[index]);
-        let picks = *id == ProgramId::DECODER && shape.rows(Space::Outputs) > 0;
-        let pick = self.pick.as_ref().filter(|_| picks);
+        let pick = pick.as_ref().filter(|_| shape.rows(Space::Outputs) > 0);
         ran.chain(pick).map(|dispatch| dispatch.variant).collect()
     }
 }

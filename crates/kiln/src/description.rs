@@ -1,6 +1,6 @@
 //! What a model is, known without reading its weights.
 
-use crate::load::{self, Blueprint, Workload};
+use crate::load::{self, Drafted, Target, Workload};
 use crate::{Host, LoadError, LoadOptions, MemoryPlan, Sampling, Work};
 use kiln_checkpoint::Package;
 use kiln_models::Model as Built;
@@ -44,6 +44,8 @@ pub struct Description {
     pub model: Summary,
     /// Its plan with no other model loaded, or why it cannot run there.
     pub memory: Result<MemoryPlan, LoadError>,
+    /// The head or the model that would draft for it there.
+    pub drafter: Option<String>,
 }
 
 impl Summary {
@@ -94,11 +96,12 @@ impl Host {
         let package = load::preview(name, options)?;
         let built = load::build(&package, options)?;
         let model = Summary::new(name, &package, &built, options)?;
-        let (drafting, _) = load::drafting(&built, options, &|name| load::preview(name, options))?;
-        let workload = Workload::serving(options);
-        let blueprint = Blueprint { built, drafting, options: options.clone(), workload };
-        let plan = blueprint.plan(self.runtime(), Footprint::default());
-        Ok(Description { model, memory: plan.map(|plan| MemoryPlan::from(&plan)) })
+        let (host, workload) = (self.runtime(), Workload::serving(options));
+        let (package, built, beside) = (&package, &built, &Footprint::default);
+        let target = Target { name, package, built, options, workload, host, beside };
+        let Drafted { plan, drafter, .. } = target.drafted(&|name| load::preview(name, options))?;
+        let memory = plan.map(|plan| MemoryPlan::from(&plan));
+        Ok(Description { model, memory, drafter: drafter.map(|drafter| drafter.name) })
     }
 
     /// Refuses a download whose config shows that it could never be loaded here. Any other fault

@@ -38,23 +38,25 @@ impl DiskCache {
 /// A model's share of a disk cache, and the state of its files that the share is keyed by.
 pub(crate) struct Keyed {
     pub share: DiskModel,
-    path: PathBuf,
-    fingerprint: [u8; 32],
+    /// Each package's path and fingerprint.
+    sources: Vec<(PathBuf, [u8; 32])>,
 }
 
 impl Keyed {
-    pub fn new(cache: Option<&DiskCache>, name: &str, package: &Package) -> Option<Self> {
-        let (cache, path) = (cache?, package.path().to_owned());
-        let fingerprint = fingerprint(&path);
-        Some(Self { share: cache.0.model(name, fingerprint), path, fingerprint })
+    /// `packages` have the weights that decide what its pages hold.
+    pub fn new(cache: Option<&DiskCache>, name: &str, packages: &[&Package]) -> Option<Self> {
+        let (cache, paths) = (cache?, packages.iter().map(|package| package.path()));
+        let sources: Vec<_> = paths.map(|path| (path.to_owned(), fingerprint(path))).collect();
+        let join =
+            |left, right| Sha256::new_with_prefix(left).chain_update(right).finalize().into();
+        let key = sources.iter().map(|&(_, fingerprint)| fingerprint).reduce(join)?;
+        Some(Self { share: cache.0.model(name, key), sources })
     }
 
     /// Once the weights are read. Otherwise new weights could write under the key of the old.
     pub fn check_unchanged(&self) -> Result<(), LoadError> {
-        if fingerprint(&self.path) == self.fingerprint {
-            return Ok(());
-        }
-        let path = self.path.display();
+        let changed = self.sources.iter().find(|(path, known)| fingerprint(path) != *known);
+        let Some(path) = changed.map(|(path, _)| path.display()) else { return Ok(()) };
         Err(LoadError::unreadable(format!("{path} changed while it was read; load it again")))
     }
 }

@@ -1,10 +1,10 @@
 //! A load in its two halves: planning, which takes nothing, and reading, which takes the plan.
 
 use crate::disk_cache::Keyed;
-use crate::load::{self, Blueprint, Workload};
+use crate::load::{self, Blueprint, Drafted, Drafter, Target, Workload};
 use crate::model::Loaded;
 use crate::vision::{self, Vision};
-use crate::{LoadError, LoadOptions, MemoryPlan, Model, ModelInfo, Progress, Speculation, Work};
+use crate::{LoadError, LoadOptions, MemoryPlan, Model, ModelInfo, Progress, Work};
 use kiln_chat::{ChatTemplate, Guides};
 use kiln_checkpoint::Package;
 use kiln_models::Model as Built;
@@ -18,7 +18,9 @@ use std::sync::Arc;
 pub struct LoadPlan {
     name: String,
     package: Package,
-    draft: Option<Package>,
+    drafter: Option<Drafter>,
+    /// Why each drafter that was found is not used.
+    skipped: Vec<String>,
     /// For the model and its draft model.
     disk: [Option<Keyed>; 2],
     blueprint: Blueprint,
@@ -42,13 +44,19 @@ impl LoadPlan {
         let package = load::open(name, options, progress)?;
         let built = load::build(&package, options)?;
         let cache = options.disk_cache.as_ref().filter(|_| built.chats());
-        let own = Keyed::new(cache, name, &package);
-        let (drafting, draft) =
-            load::drafting(&built, options, &|name| load::open(name, options, progress))?;
-        let disk = [own, draft.as_ref().and_then(|draft| Keyed::new(cache, name, draft))];
-        let blueprint = Blueprint { built, drafting, options: options.clone(), workload };
-        let plan = blueprint.plan(host, beside())?;
-        Ok(Self { name: name.into(), package, draft, disk, blueprint, plan })
+        let target =
+            Target { name, package: &package, built: &built, options, workload, host, beside };
+        let Drafted { blueprint, plan, drafter, skipped } =
+            target.drafted(&|name| load::open(name, options, progress))?;
+        let disk = match drafter.as_ref().map(|it| (it.package.as_ref(), it.is_head)) {
+            // The model's pages hold a head's entries too.
+            Some((Some(head), true)) => [Keyed::new(cache, name, &[&package, head]), None],
+            Some((Some(draft), false)) => {
+                [&package, draft].map(|it| Keyed::new(cache, name, &[it]))
+            }
+            _ => [Keyed::new(cache, name, &[&package]), None],
+        };
+        Ok(Self { name: name.into(), package, drafter, skipped, disk, blueprint, plan: plan? })
     }
 
     pub(crate) fn start(
@@ -56,19 +64,24 @@ impl LoadPlan {
         host: &Arc<Host>,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Model, LoadError> {
-        let Self { name, package, draft, disk, mut blueprint, plan } = self;
+        let Self { name, package, drafter, skipped, disk, mut blueprint, plan } = self;
         // A tokenizer takes memory too, so it is read only once there is room.
         let mut reserved = blueprint.reserve(host, plan)?;
         let tokenizer = load::tokenizer(&package, progress)?;
         let template = (package.templates().map_err(Into::into))
             .and_then(|templates| ChatTemplate::new(&templates, &tokenizer));
-        if let (Speculation::Model(name), Some(draft)) = (&blueprint.options.speculation, &draft) {
-            load::check_draft(name, draft, &tokenizer)?;
+        skipped.iter().for_each(|line| tracing::info!("{line}"));
+        if let Some(drafter) = &drafter {
+            drafter.check_tokens(&tokenizer)?;
+            tracing::info!("{name} drafts with {}", drafter.name);
         }
         let tower = blueprint.built.vision.as_ref();
         if tower.is_ok_and(|tower| !vision::places_images(template.as_ref().ok(), tower)) {
             let text_only = LoadOptions { text_only: true, ..blueprint.options.clone() };
-            let built = load::build(&package, &text_only)?;
+            let mut built = load::build(&package, &text_only)?;
+            if let Some(drafter) = &drafter {
+                built = drafter.join(&package, built, &text_only)?;
+            }
             blueprint.built = Built { vision: Err(NoTower::Placeholder), ..built };
             drop(reserved);
             reserved = blueprint.reserve(host, blueprint.plan(host, host.loaded())?)?;

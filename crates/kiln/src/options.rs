@@ -1,7 +1,7 @@
 //! How to load a model, and how to generate with it.
 
 use crate::{DiskCache, Error, InvalidSampling, LoadError, Result, Sampling};
-use kiln_program::KvFormat;
+use kiln_program::{KvFormat, MAX_TENTATIVE};
 use kiln_runtime::{DeviceKind, DeviceOptions};
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -38,6 +38,8 @@ pub struct LoadOptions {
     pub disk_cache: Option<DiskCache>,
     /// What drafts tokens for the model to check.
     pub speculation: Speculation,
+    /// The tokens in every draft, from 1 to 8. By default, whatever is measured to be fastest.
+    pub draft_length: Option<usize>,
     /// Leaves out a multimodal checkpoint's vision tower.
     pub text_only: bool,
     /// Optional GPU kernels to do without, by the names that `kiln doctor` prints.
@@ -104,6 +106,7 @@ impl Default for LoadOptions {
             kv_cache: KvCache::default(),
             disk_cache: None,
             speculation: Speculation::default(),
+            draft_length: None,
             text_only: false,
             disabled_kernels: Vec::new(),
             local_only: false,
@@ -119,6 +122,7 @@ impl LoadOptions {
             .validate()
             .map_err(|invalid| LoadError::InvalidOption(invalid.to_string()))?;
         within("max_context", self.max_context, 2..=1 << 30)?;
+        within("draft_length", self.draft_length, 1..=MAX_TENTATIVE)?;
         within("max_sequences", Some(self.max_sequences), 1..=1 << 16)?;
         within("prefill_tokens", self.prefill_tokens, 1..=1 << 16)
     }
@@ -230,10 +234,15 @@ pub enum Speculation {
     /// Nothing does.
     Off,
     /// Text that followed the same few tokens earlier in the prompt or reply.
-    #[default]
     Ngram,
-    /// A small model with the same vocabulary: a hub name or a folder.
+    /// A hub name or a folder: a small model with the same vocabulary, or a drafter that was made
+    /// for this model, such as an MTP head, a Gemma assistant or DFlash.
     Model(String),
+    /// The MTP head in the model's own checkpoint, which must have one.
+    Mtp,
+    /// [`Speculation::Ngram`], together with the model's own drafter if that is on disk and fits.
+    #[default]
+    Auto,
 }
 
 /// What to continue.

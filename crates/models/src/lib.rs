@@ -4,6 +4,7 @@
 //! and appends ops, mostly through the shared blocks, to a [`Network`].
 
 mod blocks;
+pub mod drafters;
 pub mod embedding;
 mod families;
 #[cfg(feature = "fixtures")]
@@ -13,6 +14,7 @@ mod source;
 pub mod speech;
 pub mod vision;
 
+use drafters::{Drafter, Kind, MtpHead};
 use families::Family;
 use kiln_checkpoint::hub::Hub;
 use kiln_checkpoint::mlx::Export;
@@ -62,6 +64,8 @@ impl Model {
 /// The hub that the environment names. It downloads no weights of a model that cannot run.
 pub fn hub() -> Hub {
     let screen = |outline: &Package| match build(outline, &Options::default()) {
+        // A drafter is checked with its model.
+        Err(_) if Kind::of(outline.config()).is_some() => Ok(()),
         // Only a GGUF file's outline knows the tensors.
         Err(Error::Tensor { .. }) if !outline.is_gguf() => Ok(()),
         outcome => outcome.map(drop),
@@ -71,7 +75,7 @@ pub fn hub() -> Hub {
 
 /// Checks every tensor's name and shape, but reads only the small ones.
 pub fn build(package: &Package, options: &Options) -> Result<Model> {
-    let build = |options: &Options| Ok(build_from(package, &package.weights(), options)?.0);
+    let build = |options: &Options| Ok(build_from(package, &package.weights(), options, None)?.0);
     match build(options) {
         Err(cause @ Error::Tensor { .. }) if !options.text_only => {
             // If the text model builds alone, the fault is in the tower.
@@ -83,6 +87,20 @@ pub fn build(package: &Package, options: &Options) -> Result<Model> {
         }
         outcome => outcome,
     }
+}
+
+/// As [`build`], with the drafter that `drafter` holds. That may be `package` itself.
+pub fn build_with_drafter(
+    package: &Package,
+    options: &Options,
+    drafter: &Package,
+) -> Result<Model> {
+    let own = Drafter::new(drafter, package);
+    let model = build_from(package, &package.weights(), options, Some(own.clone()))?.0;
+    if Kind::of(drafter.config()).is_some() {
+        own.root.expect_all_used()?;
+    }
+    Ok(model)
 }
 
 /// Writes a quantized copy in MLX's layout to the new folder `out`. If `progress` breaks off, or
@@ -97,19 +115,43 @@ pub fn quantize(
         return Err(Error::Option("embedding models cannot be quantized yet".into()));
     }
     let weights = package.weights();
-    let (_, decoder) = build_from(package, &weights, &Options::default())?;
+    let (_, decoder) = build_from(package, &weights, &Options::default(), None)?;
     let mut export = Export::new(package, &weights);
+    if let Err(cause) = keep_head(package, &mut export) {
+        tracing::warn!("the copy will have no MTP head: {cause}");
+    }
     mlx::respell(&mut export, package.config(), decoder.as_ref())?;
     let precision_of = |tensor: &str| mlx::precision(decoder.as_ref(), tensor);
     export.write(out, quantization, &precision_of, progress)
 }
 
+/// mlx-lm takes a head among the weights as a sign that the norms lack their 1, so it goes beside.
+fn keep_head(package: &Package, export: &mut Export) -> Result<()> {
+    let head = MtpHead::of(package)?;
+    let holder = match &head {
+        MtpHead::Inside => package,
+        MtpHead::Beside(side_file) => side_file,
+        MtpHead::Dropped(_) | MtpHead::None => return Ok(()),
+    };
+    let drafter = Drafter::new(holder, package);
+    build_from(package, &package.weights(), &Options::default(), Some(drafter.clone()))?;
+    export.add_side_file(kiln_checkpoint::MTP_FILE, &drafter.root);
+    Ok(())
+}
+
 /// Also returns [`source::Outline::decoder`].
-fn build_from(
+fn build_from<'a>(
     package: &Package,
-    weights: &Weights,
+    weights: &Weights<'a>,
     options: &Options,
+    drafter: Option<Drafter<'a>>,
 ) -> Result<(Model, Option<Config>)> {
+    if let Some(kind) = Kind::of(package.config()) {
+        return Err(Error::Option(format!(
+            "{} holds only another model's {kind}; name it with --speculate",
+            package.path().display()
+        )));
+    }
     let mut network = NetworkBuilder::default();
     if let Some(embedder) = embedding::build(package, weights, options, &mut network)? {
         weights.expect_all_used()?;
@@ -124,7 +166,7 @@ fn build_from(
         return Ok((model, None));
     }
     let family = Family::of(package.config())?;
-    let mut source = Source::new(package, weights, options);
+    let mut source = Source { drafter, ..Source::new(package, weights, options) };
     let found = match family.tower {
         Some(kind) => kind.find(&source, package)?,
         None => Err(NoTower::Family),
@@ -148,5 +190,8 @@ fn build_from(
         vision,
         embedder: reranker.map(Arc::new),
     };
+    if let Some(drafter) = source.drafter.filter(|_| model.network.draft_head.is_none()) {
+        return Err(Error::Option(format!("Kiln runs no {} for {}", drafter.kind, family.name)));
+    }
     Ok((model, outline.decoder))
 }

@@ -24,6 +24,10 @@ pub fn precision(decoder: Option<&Config>, tensor: &str) -> Precision {
         return Precision::Usual;
     }
     let module = tensor.trim_end_matches(".weight");
+    // All that an MTP head knows passes through this, and it is small.
+    if module.ends_with("mtp.fc") || module.ends_with(".eh_proj") {
+        return Precision::Fine;
+    }
     match ROUTERS.iter().any(|router| module.ends_with(router)) {
         // In mlx-lm DeepSeek's router is no linear layer.
         true if decoder.is_some_and(|config| config.has("n_routed_experts")) => Precision::Float,

@@ -1,6 +1,7 @@
 //! What a family is built from, and what it reports back.
 
 use crate::Options;
+use crate::drafters::{Drafter, Kind};
 use crate::speech::Speech;
 use kiln_checkpoint::{Config, Package, Result, Weights};
 use kiln_program::op::Visibility;
@@ -21,6 +22,7 @@ pub struct Source<'a> {
     pub tied_by_wrapper: bool,
     pub options: Options,
     pub media: Media,
+    pub drafter: Option<Drafter<'a>>,
 }
 
 /// How a tower's rows enter the decoder. By default there are none.
@@ -54,6 +56,7 @@ impl<'a> Source<'a> {
             tied_by_wrapper: false,
             options: *options,
             media: Media::default(),
+            drafter: None,
         }
     }
 
@@ -67,6 +70,10 @@ impl<'a> Source<'a> {
             tied_by_wrapper: self.config.flag("tie_word_embeddings")?,
             ..self.clone()
         })
+    }
+
+    pub fn drafter_of(&self, kind: Kind) -> Option<&Drafter<'a>> {
+        self.drafter.as_ref().filter(|drafter| drafter.kind == kind)
     }
 
     /// Lets those parts of a multimodal checkpoint go unused, in either layout.

@@ -105,9 +105,9 @@ pub trait Backend: Send {
     /// Validates and starts a step.
     fn forward(&mut self, program: ProgramId, step: &Step) -> Result<()>;
 
-    /// Starts choosing a token for each output row, possibly none, of the decoder's step that was
-    /// just submitted. Every decoder step is followed by one call, before any other step. At most
-    /// two calls are not yet waited for.
+    /// Starts choosing a token for each output row, possibly none, of the step that was just
+    /// submitted. Where [`Network::picks_after`] says so, one call comes before any other step. At
+    /// most two calls are not yet waited for.
     fn pick(&mut self, picks: &[Pick]) -> Result<()>;
 
     /// Blocks until the oldest outstanding [`Backend::pick`] is done.

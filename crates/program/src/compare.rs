@@ -75,7 +75,7 @@ impl Observation {
     ) -> crate::Result<Self> {
         let mut seen = Self::default();
         backend.forward(*program, step)?;
-        if *program == ProgramId::DECODER {
+        if network.picks_after(*program) {
             backend.pick(picks)?;
             let picked = backend.wait()?;
             seen.tokens = picked.tokens.to_vec();

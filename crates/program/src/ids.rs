@@ -35,6 +35,6 @@ id! {
 }
 
 impl ProgramId {
-    /// The program that turns tokens into logits. All others are encoders.
+    /// The program that turns tokens into logits. The others draft or encode.
     pub const DECODER: Self = Self(0);
 }

@@ -8,6 +8,7 @@ mod activation;
 mod backend;
 mod builder;
 pub mod compare;
+mod draft;
 mod error;
 mod ids;
 mod network;
@@ -26,6 +27,7 @@ pub use backend::{
     Backend, Capacity, Costs, Device, DeviceMemory, Limits, LoadProgress, OpProfile, Peak,
 };
 pub use builder::{Builder, NetworkBuilder};
+pub use draft::{DraftBlock, DraftHead, DraftKind, Selector};
 pub use error::{Error, Result};
 pub use ids::{BufferId, CacheId, PageId, PoolId, ProgramId, SlotId, StateId, TokenId};
 pub use network::{Buffer, Cache, CachedValue, Network, Node, Pool, Program, Space, State, Value};

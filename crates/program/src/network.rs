@@ -1,19 +1,20 @@
 //! A built model: its programs, and the caches and states that they need.
 
 use crate::op::Op;
-use crate::{BufferId, CacheId, Limits, Matrix, PoolId, ProgramId};
+use crate::{BufferId, CacheId, DraftHead, Limits, Matrix, PoolId, ProgramId};
 use std::collections::HashSet;
 
 /// Everything a backend loads. Weights are named here and read only by the backend.
 #[derive(Clone, Debug, Default)]
 pub struct Network {
-    /// The decoder, then any encoders.
+    /// The decoder, then those of any draft head, then any encoders.
     pub programs: Vec<Program>,
     pub pools: Vec<Pool>,
     pub caches: Vec<Cache>,
     pub states: Vec<State>,
     /// Floats in a row of the media store, where encoders leave rows for the decoder. May be 0.
     pub media_width: usize,
+    pub draft_head: Option<DraftHead>,
 }
 
 /// A straight line of ops over f32 `[rows, width]` activations.
@@ -25,7 +26,7 @@ pub struct Program {
     pub inputs: Vec<Value>,
     /// The most rows of each [`Space::Extra`].
     pub extra_spaces: Vec<usize>,
-    /// The most rows of an encoder's step. The decoder's come from [`Limits`].
+    /// The most rows of an encoder's step. Other programs' come from [`Limits`].
     pub step_rows: Option<usize>,
     /// A whole buffer in [`Space::Outputs`], from which tokens are picked.
     pub logits: Option<Value>,
@@ -137,6 +138,16 @@ impl Network {
     /// The width of the logits.
     pub fn vocabulary(&self) -> usize {
         self.programs.first().and_then(|decoder| decoder.logits).map_or(0, |logits| logits.width)
+    }
+
+    /// Whether a step of that program is followed by a pick.
+    pub fn picks_after(&self, id: ProgramId) -> bool {
+        id == ProgramId::DECODER || self.program(id).logits.is_some()
+    }
+
+    /// The rows of the media store that are kept for a draft head: one for each output row.
+    pub fn hidden_rows(&self, limits: &Limits) -> usize {
+        self.draft_head.map_or(0, |_| limits.output_rows)
     }
 
     /// Every matrix once, however many ops share it, in order of first use.

@@ -231,6 +231,8 @@ impl Attention {
 pub enum Visibility {
     /// After the row itself. In a [`crate::Pool::Source`], after all of the source.
     Causal,
+    /// As `Causal`, but only the first token sees itself.
+    AfterFirst,
     /// As `Causal`, but a row within a two-way span sees to the end of that span.
     TwoWaySpans,
     /// After the sequence's last row in this step, as in an encoder.

@@ -115,6 +115,7 @@ impl Sequence {
         let token = self.token_of(row);
         let end = match visibility {
             Visibility::Causal => token + 1,
+            Visibility::AfterFirst => return token.min(1)..token + 1,
             Visibility::TwoWaySpans => {
                 let span = self.two_way.iter().find(|span| span.contains(&token));
                 span.map_or(token + 1, |span| span.end)

@@ -6,7 +6,7 @@ use crate::ledger::{Ledger, Reservation};
 use crate::processor::{DeviceOptions, Processor};
 use crate::system;
 use crate::turns::{InTurn, Seat, Turns};
-use kiln_engine::{Drafter, Engine, ModelDrafter, NgramDrafter, StartError, Stopped};
+use kiln_engine::{Drafter, Engine, HeadDrafter, ModelDrafter, NgramDrafter, StartError, Stopped};
 use kiln_program::{Capacity, Device, DeviceMemory, Limits, LoadProgress, Network};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -73,6 +73,10 @@ pub struct Room {
 pub enum Drafting {
     Off,
     Ngram,
+    /// The network's own draft head, alone or beside the lookup.
+    Head {
+        with_lookup: bool,
+    },
     Model(Network),
     /// Makes a drafter that needs no memory to speak of.
     Given(Box<dyn Fn() -> Box<dyn Drafter> + Send + Sync>),
@@ -206,24 +210,26 @@ impl Host {
                 })
             })
         };
-        let drafter: Option<Box<dyn Drafter>> = match drafting {
-            Drafting::Off => None,
-            Drafting::Ngram => Some(Box::new(NgramDrafter::default())),
-            Drafting::Given(make) => Some(make()),
-            Drafting::Model(draft) => {
-                let backend = load(draft, &capacities[1], false)?;
-                Some(Box::new(ModelDrafter::new(
-                    backend,
-                    draft,
-                    *limits,
-                    &capacities[1],
-                    network,
-                    draft_disk.clone(),
-                )?))
+        let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();
+        if matches!(drafting, Drafting::Ngram | Drafting::Head { with_lookup: true }) {
+            drafters.push(Box::new(NgramDrafter::default()));
+        }
+        match drafting {
+            Drafting::Off | Drafting::Ngram => {}
+            Drafting::Head { .. } => {
+                let head = HeadDrafter::new(network, limits, &capacities[0]);
+                drafters.extend(head.map(|head| Box::new(head) as _));
             }
-        };
+            Drafting::Given(make) => drafters.push(make()),
+            Drafting::Model(draft) => {
+                let (backend, disk) = (load(draft, &capacities[1], false)?, draft_disk.clone());
+                let model =
+                    ModelDrafter::new(backend, draft, *limits, &capacities[1], network, disk);
+                drafters.push(Box::new(model?));
+            }
+        }
         let (backend, capacity) = (load(network, &capacities[0], true)?, capacities[0].clone());
-        Ok(Engine::start(backend, network, *limits, capacity, plan.engine, drafter, disk.clone())?)
+        Ok(Engine::start(backend, network, *limits, capacity, plan.engine, drafters, disk.clone())?)
     }
 
     fn budget(&self, processor: &Processor, beside: Footprint) -> Budget {

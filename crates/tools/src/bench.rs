@@ -1,5 +1,5 @@
-//! Measures speed through the real scheduler and sampler, with no prefix cache and no gain from
-//! speculation.
+//! Measures speed through the real scheduler and sampler, with no prefix cache. Drafts gain nothing,
+//! or as much as they are told to.
 
 mod drafts;
 mod whisper;
@@ -9,7 +9,7 @@ use kiln::internal::{Blueprint, Workload, build};
 use kiln::{Error, Host, LoadOptions, Progress, Result, Sampling};
 use kiln_engine::{Engine, Event, Request, Sink, Ticket};
 use kiln_models::speech::{Speech, Whisper};
-use kiln_program::{OpProfile, Peak, Random, TokenId};
+use kiln_program::{MAX_TENTATIVE, OpProfile, Peak, Random, TokenId};
 use kiln_runtime::{Drafting, Processor};
 use std::collections::HashSet;
 use std::sync::{Arc, mpsc};
@@ -36,6 +36,8 @@ pub struct Workloads {
     pub streams: usize,
     /// The wrong tokens that each stream drafts in every step. With 0 it only looks for a match.
     pub wrong_drafts: Option<usize>,
+    /// Runs the MTP head, and lets so many of its tokens in a hundred pass.
+    pub acceptance: Option<u8>,
     pub sampling: Sampling,
     pub repetitions: usize,
     pub profile: bool,
@@ -66,7 +68,11 @@ impl Bench {
         mut work: Workloads,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Self> {
-        let mut built = build(&super::checkpoint_or_shape(name, progress)?, options)?;
+        let package = super::checkpoint_or_shape(name, progress)?;
+        let mut built = build(&package, options)?;
+        if work.acceptance.is_some() {
+            built = drafts::with_mtp_head(&package, options, built.vision.is_err())?;
+        }
         if built.embedder.is_some() {
             return Err(Error::Load(
                 "an embedding model has no prefill or decoding to time".into(),
@@ -79,7 +85,10 @@ impl Bench {
             }
             (whisper, work.prefill, work.depth) = (Some(model.clone()), 0, 0);
         }
-        let drafted = work.wrong_drafts.unwrap_or(0);
+        // Streams whose drafts pass more often run ahead of the one that is counted.
+        let lead = if work.streams > 1 { work.decode } else { 0 };
+        let drafted =
+            work.acceptance.map_or(work.wrong_drafts.unwrap_or(0), |_| lead + MAX_TENTATIVE);
         let decoded =
             if work.decode == 0 { 0 } else { work.depth.saturating_add(work.decode + drafted) };
         let needed = work.prefill.max(decoded).saturating_add(2);
@@ -94,11 +103,20 @@ impl Bench {
         built.context_length = built.context_length.min(needed + head_start);
         let mut options = options.clone();
         options.max_context = Some(built.context_length);
-        let output_rows = work.streams * (1 + drafted);
-        let workload = Workload { sequences: work.streams, output_rows, prefix_cache: false };
-        let drafting = work.wrong_drafts.map_or(Drafting::Off, |length| {
-            Drafting::Given(Box::new(move || Box::new(WrongDrafter::new(length))))
-        });
+        options.draft_length = work.wrong_drafts.or(options.draft_length);
+        let drafted_rows = match options.draft_length {
+            Some(length) => work.streams * length,
+            None => work.acceptance.map_or(0, |_| MAX_TENTATIVE),
+        };
+        let workload = Workload {
+            simulated_acceptance: work.acceptance,
+            ..Workload::uncached(work.streams, work.streams + drafted_rows)
+        };
+        let drafting = match (work.acceptance, work.wrong_drafts) {
+            (Some(_), _) => Drafting::Head { with_lookup: false },
+            (None, Some(_)) => Drafting::Given(Box::new(|| Box::<WrongDrafter>::default())),
+            (None, None) => Drafting::Off,
+        };
         let (host, vocabulary) = (Host::for_one_model(&options)?, built.network.vocabulary());
         let (host, blueprint) = (host.runtime(), Blueprint { built, drafting, options, workload });
         let reserved = blueprint.reserve(host, blueprint.plan(host, host.loaded())?)?;
@@ -125,6 +143,12 @@ impl Bench {
 
     pub fn device(&self) -> String {
         self.processor.device.description()
+    }
+
+    /// The drafted tokens, the accepted ones and the steps so far, warm-up included.
+    pub fn drafts(&self) -> [u64; 3] {
+        let stats = self.engine.stats();
+        [stats.drafted_tokens, stats.accepted_tokens, stats.steps]
     }
 
     /// The device's limits.

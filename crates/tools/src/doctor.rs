@@ -72,6 +72,7 @@ fn speed(options: &LoadOptions) -> Result<String> {
         depth: 0,
         streams: 1,
         wrong_drafts: None,
+        acceptance: None,
         sampling,
         repetitions: 1,
         profile: false,

@@ -10,6 +10,7 @@ pub use doctor::{Diagnosis, diagnose, write_metal_source};
 pub use kiln::internal::fetch;
 pub use kiln_checkpoint::hub::{CachedModel, Store};
 pub use kiln_checkpoint::{Mode as QuantizationMode, Quantization};
+pub use kiln_models::drafters::find_published;
 pub use kiln_models::hub;
 pub use kiln_program::{MAX_TENTATIVE as MOST_DRAFTED, OpProfile, Peak};
 pub use kiln_runtime::{format_bytes, home};
@@ -18,6 +19,7 @@ pub use tune::tune;
 
 use kiln::{Error, HostOptions, LoadOptions, Progress, Result};
 use kiln_checkpoint::Package;
+use kiln_models::drafters::MtpHead;
 use kiln_runtime::{Ceiling, DeviceOptions};
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -32,6 +34,11 @@ pub fn quantize(
     let package = Package::open(folder).map_err(load_error)?;
     kiln_models::quantize(&package, out, quantization, &|at| written(at.done, at.total))
         .map_err(load_error)
+}
+
+pub fn has_mtp_head(model: &Path) -> bool {
+    let head = Package::open(model).and_then(|package| MtpHead::of(&package));
+    matches!(head, Ok(MtpHead::Inside | MtpHead::Beside(_)))
 }
 
 /// The most host memory that the process may take.

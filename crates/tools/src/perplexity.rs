@@ -25,7 +25,7 @@ pub fn perplexity(
     let mut options = options.clone();
     options.max_context.get_or_insert(window);
     options.speculation = Speculation::Off;
-    let workload = Workload { sequences: 1, output_rows: 128, prefix_cache: false };
+    let workload = Workload::uncached(1, 128);
     let model = Host::for_one_model(&options)?.load_for(name, &options, workload, progress)?;
 
     // A model that wants a start token gets one in each window.

@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 /// As many as the families take.
 const MAX_LAYERS: usize = 1024;
 
+/// Those whose first block after the layers runs as an MTP head.
+const MTP_ARCHITECTURES: [&str; 5] = ["qwen3next", "qwen35", "qwen35moe", "deepseek2", "glm4moe"];
+
 /// Keys that change what a model computes, in ways that no family here has.
 const UNSUPPORTED: [&str; 4] = [
     "attention.max_alibi_bias",
@@ -40,7 +43,8 @@ impl<'a> Conversion<'a> {
             return Err(fields.error(&this.key("block_count"), format!("is above {MAX_LAYERS}")));
         }
         this.layers = blocks.saturating_sub(this.optional("nextn_predict_layers")?.unwrap_or(0));
-        for layer in this.layers..blocks {
+        let has_head = blocks > this.layers && MTP_ARCHITECTURES.contains(&architecture);
+        for layer in this.layers + usize::from(has_head)..blocks {
             let prefix = format!("blk.{layer}.");
             this.tensors.0.retain(|name, _| !name.starts_with(&prefix));
         }
@@ -63,6 +67,9 @@ impl<'a> Conversion<'a> {
             "vocab_size": this.tensors.get("token_embd.weight")?.matrix.rows(),
             "tie_word_embeddings": !this.tensors.has("output.weight"),
         });
+        if has_head {
+            this.set(json!({"num_nextn_predict_layers": 1}));
+        }
         Ok(this)
     }
 
@@ -106,6 +113,11 @@ impl<'a> Conversion<'a> {
     /// The start of each layer's tensor names.
     pub fn prefixes(&self) -> impl Iterator<Item = String> + use<> {
         (0..self.layers).map(|layer| format!("blk.{layer}."))
+    }
+
+    /// As [`Conversion::prefixes`], and then that of any MTP head's layer.
+    pub fn prefixes_with_head(&self) -> impl Iterator<Item = String> + use<> {
+        (0..=self.layers).map(|layer| format!("blk.{layer}."))
     }
 
     /// Says how much of each head is rotated.

@@ -80,11 +80,13 @@ impl<'a> Update<'a> {
                 return Err(Error::all([weights.err(), family.err(), outline.err(), tokenizer]));
             }
         };
-        let configs = [files::CONFIG, files::INDEX].map(|name| format!("{start}{name}"));
-        let small = configs
+        let unlisted = Some(crate::MTP_FILE).filter(|file| !weights.iter().any(|it| it == file));
+        let configs = [files::CONFIG, files::INDEX]
             .into_iter()
-            .filter(|file| self.listing.files.contains(file))
-            .chain(self.companions(start));
+            .chain(unlisted)
+            .map(|name| format!("{start}{name}"));
+        let small =
+            configs.filter(|file| self.listing.files.contains(file)).chain(self.companions(start));
         Ok((outline, small.chain(weights.iter().map(|name| format!("{start}{name}"))).collect()))
     }
 

@@ -33,6 +33,8 @@ pub enum Precision {
 pub struct Export<'a> {
     package: &'a Package,
     tensors: BTreeMap<String, Loaded>,
+    /// Each with its name. The index lists none of their tensors.
+    side_files: Vec<(&'static str, BTreeMap<String, Loaded>)>,
     config: Value,
 }
 
@@ -42,8 +44,14 @@ impl<'a> Export<'a> {
         Self {
             package,
             tensors: weights.loaded(),
+            side_files: Vec::new(),
             config: package.config().fields().clone().into(),
         }
+    }
+
+    /// Takes all that was loaded through `weights`, for a file of its own.
+    pub fn add_side_file(&mut self, name: &'static str, weights: &Weights) {
+        self.side_files.push((name, weights.loaded()));
     }
 
     /// Of the first tensor whose name has that ending.
@@ -76,9 +84,14 @@ impl<'a> Export<'a> {
         if self.package.is_quantized() {
             return Err(Error::file(source, "is already quantized; start from the original model"));
         }
-        let entries = self.entries(quantization, precision_of)?;
+        let mut entries = entries(&self.tensors, quantization, precision_of)?;
         let staging = Staging::begin(out)?;
         write_shards(&staging.folder, &entries, progress)?;
+        for (name, tensors) in &self.side_files {
+            let beside = self::entries(tensors, quantization, precision_of)?;
+            shard::write(&staging.folder.join(name), &beside, &mut |_| Ok(()))?;
+            entries.extend(beside);
+        }
         write_json(&staging.folder.join(files::CONFIG), &self.config_json(&entries, quantization))?;
         let mut names = files::names_in(source)?;
         // Some companions lie in a folder.
@@ -94,45 +107,6 @@ impl<'a> Export<'a> {
         staging.publish()
     }
 
-    fn entries(
-        &self,
-        quantization: Quantization,
-        precision_of: &dyn Fn(&str) -> Precision,
-    ) -> Result<Vec<Entry>> {
-        let float_of = |tensor: &Loaded| match &tensor.content {
-            Content::Vector(_, float) => *float,
-            Content::Matrix(_) | Content::Floats(_) => None,
-        };
-        let usual_float = self.tensors.values().find_map(float_of).unwrap_or(FloatType::Bf16);
-        let (mut entries, mut fitting, mut misfits) = (Vec::new(), 0, 0);
-        for (name, Loaded { shape, content }) in &self.tensors {
-            let (source, format) = match content {
-                Content::Vector(vector, float) => {
-                    let source = Matrix::from_f32(name, [1, vector.len()], vector.to_vec())?;
-                    (source, Format::Float(float.unwrap_or(usual_float)))
-                }
-                Content::Floats(matrix) => (matrix.clone(), matrix.format()),
-                Content::Matrix(matrix) => {
-                    let precision = precision_of(name);
-                    let format = target_format(matrix, precision, quantization);
-                    if precision == Precision::Usual {
-                        *if format.is_some() { &mut fitting } else { &mut misfits } += 1;
-                    }
-                    (matrix.clone(), format.unwrap_or(matrix.format()))
-                }
-            };
-            entries.push(Entry { name: name.clone(), shape: shape.clone(), source, format });
-        }
-        let advice = "not a multiple of the group size; try a smaller one";
-        if fitting == 0 {
-            return Err(Error::Option(format!("the width of every matrix is {advice}")));
-        }
-        if misfits > 0 {
-            tracing::warn!("{misfits} matrices stay unquantized: their width is {advice}");
-        }
-        Ok(entries)
-    }
-
     fn config_json(&self, entries: &[Entry], quantization: Quantization) -> Value {
         let mut declared = quantization.to_json();
         for entry in entries {
@@ -145,6 +119,45 @@ impl<'a> Export<'a> {
         config["quantization_config"] = declared;
         config
     }
+}
+
+fn entries(
+    tensors: &BTreeMap<String, Loaded>,
+    quantization: Quantization,
+    precision_of: &dyn Fn(&str) -> Precision,
+) -> Result<Vec<Entry>> {
+    let float_of = |tensor: &Loaded| match &tensor.content {
+        Content::Vector(_, float) => *float,
+        Content::Matrix(_) | Content::Floats(_) => None,
+    };
+    let usual_float = tensors.values().find_map(float_of).unwrap_or(FloatType::Bf16);
+    let (mut entries, mut fitting, mut misfits) = (Vec::new(), 0, 0);
+    for (name, Loaded { shape, content }) in tensors {
+        let (source, format) = match content {
+            Content::Vector(vector, float) => {
+                let source = Matrix::from_f32(name, [1, vector.len()], vector.to_vec())?;
+                (source, Format::Float(float.unwrap_or(usual_float)))
+            }
+            Content::Floats(matrix) => (matrix.clone(), matrix.format()),
+            Content::Matrix(matrix) => {
+                let precision = precision_of(name);
+                let format = target_format(matrix, precision, quantization);
+                if precision == Precision::Usual {
+                    *if format.is_some() { &mut fitting } else { &mut misfits } += 1;
+                }
+                (matrix.clone(), format.unwrap_or(matrix.format()))
+            }
+        };
+        entries.push(Entry { name: name.clone(), shape: shape.clone(), source, format });
+    }
+    let advice = "not a multiple of the group size; try a smaller one";
+    if fitting == 0 {
+        return Err(Error::Option(format!("the width of every matrix is {advice}")));
+    }
+    if misfits > 0 {
+        tracing::warn!("{misfits} matrices stay unquantized: their width is {advice}");
+    }
+    Ok(entries)
 }
 
 /// `None` leaves the matrix as it is stored.

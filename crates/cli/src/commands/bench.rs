@@ -34,6 +34,10 @@ pub struct Args {
     /// Time speculation that gains nothing: check N wrong tokens a step, or with 0 find no match
     #[arg(long, value_name = "N", value_parser = count::<0, { tools::MOST_DRAFTED }>)]
     wrong_drafts: Option<usize>,
+    /// Run the model's MTP head, and pretend that so many of its tokens in a hundred are right
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..=100))]
+    #[arg(conflicts_with = "wrong_drafts")]
+    acceptance: Option<u8>,
     /// The timed runs, of which the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count::<1, 1000>)]
     repetitions: usize,
@@ -62,8 +66,18 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     (sampling.temperature, sampling.top_k, sampling.top_p) =
         (args.temperature, args.top_k, args.top_p);
     sampling.validate()?;
-    let work =
-        Workloads { prefill, decode, depth, streams, wrong_drafts, sampling, repetitions, profile };
+    let acceptance = args.acceptance;
+    let work = Workloads {
+        prefill,
+        decode,
+        depth,
+        streams,
+        wrong_drafts,
+        acceptance,
+        sampling,
+        repetitions,
+        profile,
+    };
     let (name, load) = args.load.resolve(&args.model)?;
     let reporter = Reporter::default();
     let mut bench = Bench::load(&name, &load, work, &|at| reporter.loading(at))?;
@@ -92,6 +106,10 @@ pub fn main(args: Args) -> anyhow::Result<()> {
                     measured.profile.iter().map(|op| op_json(op, peak)).collect();
             }
         }
+        if acceptance.is_some() {
+            (report["drafted_tokens"], report["accepted_tokens"], report["steps"]) =
+                bench.drafts().map(Value::from).into();
+        }
         if let Some(factor) = real_time_factor {
             report["real_time_factor"] = json!(factor);
         }
@@ -115,6 +133,13 @@ pub fn main(args: Args) -> anyhow::Result<()> {
             writeln!(out, "{part} ({work}): {tokens_per_second:.1} tokens/s")?;
             write_profile(out, profile, peak)?;
         }
+    }
+    if acceptance.is_some() {
+        let [drafted, accepted, steps] = bench.drafts();
+        writeln!(
+            out,
+            "simulated acceptance: {accepted} of {drafted} drafted tokens in {steps} steps"
+        )?;
     }
     if let Some(factor) = real_time_factor {
         writeln!(out, "{factor:.1} times faster than real time")?;

@@ -8,12 +8,18 @@ use kiln::{Host, HostOptions, LoadError, LoadOptions, Summary};
 use kiln_tools::{CachedModel, Store, format_bytes, hub};
 use serde_json::{Value, json};
 use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::Duration;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  kiln pull HuggingFaceTB/SmolLM2-135M-Instruct")]
 pub struct PullArgs {
     /// A hub name: owner/name, optionally with @revision
     model: String,
+    /// Also fetch the drafter that is published for it, which speeds up decoding
+    #[arg(long)]
+    drafter: bool,
 }
 
 #[derive(clap::Args)]
@@ -43,12 +49,36 @@ pub fn pull(args: PullArgs) -> anyhow::Result<()> {
     {
         tracing::warn!("{too_large}");
     }
+    let folder = download(&name)?;
+    writeln!(io::stdout(), "{}", folder.display())?;
+    if args.drafter {
+        match kiln_tools::find_published(&hub(), &name) {
+            Some(drafter) => writeln!(io::stdout(), "{}", download(&drafter)?.display())?,
+            None if kiln_tools::has_mtp_head(&folder) => {
+                tracing::info!("{name} has an MTP head of its own");
+            }
+            None => bail!("found no published drafter that matches {name}"),
+        }
+    } else if let Some(drafter) = drafter_to_fetch(&name) {
+        tracing::info!("{drafter} can speed it up: `kiln pull {name} --drafter`");
+    }
+    Ok(())
+}
+
+/// A published drafter for that model that is not on disk, if the hub names one soon.
+pub fn drafter_to_fetch(name: &str) -> Option<String> {
+    const PATIENCE: Duration = Duration::from_secs(3);
+    let ((sender, answer), name) = (mpsc::channel(), name.to_owned());
+    std::thread::spawn(move || sender.send(kiln_tools::find_published(&hub(), &name)));
+    answer.recv_timeout(PATIENCE).ok()?.filter(|drafter| matches!(hub().find(drafter), Ok(None)))
+}
+
+fn download(name: &str) -> anyhow::Result<PathBuf> {
     let reporter = Reporter::default();
     let folder =
-        hub().pull(&name, &|at| reporter.show("downloading", Unit::Bytes, at.done, at.total));
+        hub().pull(name, &|at| reporter.show("downloading", Unit::Bytes, at.done, at.total));
     drop(reporter);
-    let folder = folder.map_err(|error| names::explain(&name, error.into()))?;
-    Ok(writeln!(io::stdout(), "{}", folder.display())?)
+    folder.map_err(|error| names::explain(name, error.into()))
 }
 
 pub fn list(args: ListArgs) -> anyhow::Result<()> {

@@ -24,7 +24,8 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     let host = Host::for_one_model(&options)?;
     let description =
         host.describe(&name, &options).map_err(|error| names::explain(&name, error))?;
-    let Description { model, memory, .. } = &description;
+    let Description { model, memory, drafter, .. } = &description;
+    let published = drafter.is_none().then(|| super::hub::drafter_to_fetch(&name)).flatten();
     let plan = memory.as_ref().ok();
     if args.json {
         let report = json!({
@@ -37,6 +38,8 @@ pub fn main(args: Args) -> anyhow::Result<()> {
             "weights_bytes": model.weight_bytes,
             "downloaded": model.is_downloaded,
             "max_context_length": model.context_length,
+            "drafter": drafter,
+            "published_drafter": published,
             "device": host.device(),
             "fits": plan.is_some(),
             "context_length": plan.map_or(0, |plan| plan.context_length),
@@ -54,6 +57,8 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         }
         Err(cause) => format!("no; {cause}"),
     };
+    let to_fetch = |it| format!("none; `kiln pull {name} --drafter` fetches {it}");
+    let drafter = drafter.clone().or(published.map(to_fetch));
     let rows = [
         ("name", name),
         ("family", model.family.clone()),
@@ -71,6 +76,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         ("device", host.device()),
         ("fits", fits),
     ];
+    let rows = rows.into_iter().chain(drafter.map(|drafter| ("drafter", drafter)));
     Ok(columns::print(rows.map(|(key, value)| vec![key.into(), value]))?)
 }
 

@@ -200,13 +200,10 @@ impl Backend for CpuBackend {
     }
 
     fn pick(&mut self, picks: &[Pick]) -> Result<()> {
-        let decoder = ProgramId::DECODER;
-        if self.latest != Some(decoder) {
-            return Err(Error::InvalidStep("no logits to pick from".into()));
-        }
-        let logits = self.network.program(decoder).logits;
-        let logits =
-            &self.activations[logits.map_or(0..0, |value| self.latest_buffer(decoder, value))];
+        let id = self.latest.filter(|&id| self.network.picks_after(id));
+        let id = id.ok_or_else(|| Error::InvalidStep("no logits to pick from".into()))?;
+        let logits = self.network.program(id).logits;
+        let logits = &self.activations[logits.map_or(0..0, |value| self.latest_buffer(id, value))];
         let vocabulary = self.network.vocabulary().max(1);
         pick::validate(picks, logits.len() / vocabulary, vocabulary)?;
         let (started, outcome) = (Instant::now(), self.scratch.picks.start()?);

@@ -46,6 +46,11 @@ impl BlockTable {
         self.computed
     }
 
+    /// For each pool.
+    pub fn pages(&self) -> Vec<Vec<PageId>> {
+        self.tables.iter().map(|table| table.pages.clone()).collect()
+    }
+
     /// Asks for a lasting snapshot at the last possible boundary within so many tokens.
     pub fn mark(&mut self, content: &Prompt, tokens: usize) {
         self.points.extend(content.cuts(tokens));

@@ -1,6 +1,6 @@
 //! What a network needs from the cache manager.
 
-use kiln_program::{Capacity, Limits, Network, PAGE_TOKENS, Pool, Program, Value};
+use kiln_program::{Capacity, DraftKind, Limits, Network, PAGE_TOKENS, Pool, Program, Value};
 
 /// How a decoder's sequence uses a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +47,10 @@ impl PoolUse {
 pub(crate) struct Layout {
     pub pools: Vec<PoolUse>,
     pub recurrent: bool,
+    /// The last rows of the media store, which are a draft head's.
+    pub hidden_rows: usize,
+    /// Whether a snapshot holds nothing but the hidden row that a draft head's next entry needs.
+    pub only_the_head_recurs: bool,
     sequences: usize,
     context: usize,
     /// The most floats that one encoder keeps.
@@ -55,8 +59,11 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub fn new(network: &Network, limits: &Limits) -> Self {
+        let head = network.draft_head.map(|head| head.kind);
+        // Such a head looks back from the last computed token, and not from the next.
+        let lag = usize::from(head == Some(DraftKind::SharedKv));
         let usage = |pool: &Pool| match *pool {
-            Pool::Window(window) if window < limits.context => PoolUse::Window(window),
+            Pool::Window(window) if window < limits.context => PoolUse::Window(window + lag),
             Pool::Full | Pool::Window(_) => PoolUse::Whole,
             Pool::Source { tokens } => PoolUse::Source { pages: tokens.div_ceil(PAGE_TOKENS) },
             Pool::Scratch { .. } => PoolUse::Unused,
@@ -65,9 +72,14 @@ impl Layout {
             let floats = |&v: &Value| program.max_rows(program.buffer(v).space, limits) * v.width;
             program.kept.iter().map(floats).sum()
         };
+        let pools: Vec<_> = network.pools.iter().map(usage).collect();
         Self {
-            pools: network.pools.iter().map(usage).collect(),
             recurrent: !network.states.is_empty(),
+            hidden_rows: network.hidden_rows(limits),
+            only_the_head_recurs: head == Some(DraftKind::Chained)
+                && network.states.len() == 1
+                && !pools.iter().any(|usage| usage.is_window()),
+            pools,
             sequences: limits.sequences,
             context: limits.context,
             kept_floats: network.programs.iter().skip(1).map(kept_floats).max().unwrap_or(0),

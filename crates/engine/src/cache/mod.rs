@@ -54,7 +54,7 @@ impl Cache {
             snapshots: Snapshots::default(),
             most_nodes: layout.most_nodes(capacity),
             most_snapshots: layout.most_snapshots(capacity),
-            media: EncodedStore::new(capacity.media_rows),
+            media: EncodedStore::new(capacity.media_rows - layout.hidden_rows),
             sources: EncodedStore::new(layout.sources(capacity).unwrap_or(0)),
             layout,
         }
@@ -93,12 +93,8 @@ impl Cache {
         tentative: usize,
         span: &mut Sequence,
     ) -> bool {
-        let pages = (blocks.computed + rows).div_ceil(PAGE_TOKENS);
-        for (pool, table) in blocks.tables.iter_mut().enumerate() {
-            while self.layout.pools[pool].is_written() && table.pages.len() < pages {
-                let Some(page) = self.take_page(pool) else { return false };
-                table.pages.push(page);
-            }
+        if !self.grow(blocks, rows) {
+            return false;
         }
         span.recurrence = None;
         if self.layout.recurrent {
@@ -115,6 +111,24 @@ impl Cache {
         }
         blocks.computed += rows - tentative;
         true
+    }
+
+    /// Finds pages for the next `rows`.
+    #[must_use]
+    pub fn grow(&mut self, blocks: &mut BlockTable, rows: usize) -> bool {
+        let pages = (blocks.computed + rows).div_ceil(PAGE_TOKENS);
+        for (pool, table) in blocks.tables.iter_mut().enumerate() {
+            while self.layout.pools[pool].is_written() && table.pages.len() < pages {
+                let Some(page) = self.take_page(pool) else { return false };
+                table.pages.push(page);
+            }
+        }
+        true
+    }
+
+    /// The row of the media store that a draft head finds the first output row's state in.
+    pub fn first_hidden_row(&self) -> Option<u32> {
+        (self.layout.hidden_rows > 0).then(|| self.media.total() as u32)
     }
 
     /// Puts the pages of a source into a span's tables.

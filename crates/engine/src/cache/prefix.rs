@@ -89,8 +89,11 @@ impl Cache {
     pub(super) fn deepest_resumable(&self, content: &Prompt, path: &[NodeId]) -> usize {
         let needs_snapshot = self.layout.needs_snapshots();
         let resumable = |&depth: &usize| {
+            // Computing a cached page again yields the hidden row. Only its own first entry lacks
+            // one, and the cached copy takes its place once it is full.
+            let can_go_back = self.layout.only_the_head_recurs && depth + 1 < path.len();
             content.split_span(depth * PAGE_TOKENS).is_none()
-                && (!needs_snapshot || self.snapshots.get(path[depth]).is_some())
+                && (!needs_snapshot || can_go_back || self.snapshots.get(path[depth]).is_some())
         };
         (1..path.len()).rev().find(resumable).unwrap_or(0)
     }

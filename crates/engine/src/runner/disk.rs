@@ -34,9 +34,7 @@ impl Runner {
     pub(super) fn tend_disk(&mut self) -> Result<()> {
         self.note_ended();
         let is_busy = self.requests.scheduler.running() > 0;
-        if let Some(speculation) = &mut self.requests.speculation {
-            speculation.drafter().tend(is_busy)?;
-        }
+        self.requests.drafters().try_for_each(|drafter| drafter.tend(is_busy))?;
         let (Some(disk), Some(transfers)) = (&mut self.disk, self.backend.transfers()) else {
             return Ok(());
         };
@@ -54,7 +52,7 @@ impl Runner {
     /// When a disk tier next wants a round, even if no request does.
     pub(super) fn next_turn_of_disk(&mut self) -> Option<Instant> {
         self.note_ended();
-        let drafter = self.requests.speculation.as_mut().and_then(|it| it.drafter().next_turn());
+        let drafter = self.requests.drafters().filter_map(|drafter| drafter.next_turn());
         self.disk.iter().filter_map(|disk| disk.next_turn()).chain(drafter).min()
     }
 
@@ -67,7 +65,7 @@ impl Runner {
         if let Some(disk) = &mut self.disk {
             disk.flush(self.requests.scheduler.cache(), &mut *self.backend)?;
         }
-        self.requests.speculation.as_mut().map_or(Ok(()), |it| it.drafter().flush())
+        self.requests.drafters().try_for_each(|drafter| drafter.flush())
     }
 
     fn note_ended(&mut self) {

@@ -38,6 +38,12 @@ impl Flight {
         self.rows >= 16 * self.outputs.len().max(1)
     }
 
+    /// Its sequences and its drafted tokens, if it has no other rows.
+    fn decoded_rows(&self) -> Option<[usize; 2]> {
+        let drafted: usize = self.spans.iter().map(|span| span.draft.len()).sum();
+        (self.rows == self.spans.len() + drafted).then_some([self.spans.len(), drafted])
+    }
+
     pub fn spans(&self) -> &[Span] {
         &self.spans
     }
@@ -66,6 +72,9 @@ impl Requests {
     }
 
     pub fn settle(&mut self, flight: &Flight, picked: Picked) {
+        if let Some(speculation) = &mut self.speculation {
+            speculation.time_step(flight.decoded_rows());
+        }
         let deadline = self.mask_threads.deadline();
         for span in &flight.spans {
             if let Err(cause) = self.settle_span(span, deadline, flight, picked) {
@@ -111,8 +120,11 @@ impl Requests {
                 break;
             }
             let chosen = (!flight.outputs[row].on_host).then_some(picked.tokens[row]);
+            let drafted = span.draft.get(accepted).copied();
+            let passes = drafted.and(self.speculation.as_mut()).and_then(|it| it.simulate());
+            let chosen = if passes == Some(true) { drafted } else { chosen };
             let token = self.extend(id, chosen, logits(row))?;
-            let as_drafted = token.is_some() && token.as_ref() == span.draft.get(accepted);
+            let as_drafted = token.is_some() && token == drafted && passes != Some(false);
             if !as_drafted || !self.await_mask(id, deadline)? {
                 break;
             }

@@ -40,11 +40,11 @@ impl Runner {
         limits: Limits,
         capacity: &Capacity,
         options: Options,
-        drafter: Option<Box<dyn Drafter>>,
+        drafters: Vec<Box<dyn Drafter>>,
         mailbox: Arc<Mailbox>,
     ) -> Self {
         let vocabulary = network.vocabulary();
-        let speculation = drafter.map(|d| Speculation::new(d, network, backend.runs_ahead()));
+        let speculation = Speculation::new(drafters, network, options, backend.runs_ahead());
         let scheduler = Scheduler::new(network, limits, capacity, options);
         let masks = MaskThreads::new(mailbox.clone(), options.mask_wait);
         let mut requests = Requests::new(scheduler, speculation, masks, vocabulary, limits.context);
@@ -103,6 +103,7 @@ impl Runner {
             if (stalled || self.requests.replies.is_empty()) && self.flight.is_none() {
                 self.backend.rest();
                 self.step_time = Duration::ZERO;
+                self.requests.speculation.iter_mut().for_each(Speculation::rest);
                 let until = self.next_turn_of_disk();
                 self.mailbox.wait(until);
             }

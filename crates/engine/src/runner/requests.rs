@@ -6,7 +6,9 @@ use crate::mailbox::{Mailbox, Queue};
 use crate::sampling::Sampler;
 use crate::scheduler::{Observe, Scheduler, Task};
 use crate::speculation::Speculation;
-use crate::{Backlog, Constraint, Event, Failure, Request, RequestId, Sink, Stats, Stopped};
+use crate::{
+    Backlog, Constraint, Drafter, Event, Failure, Request, RequestId, Sink, Stats, Stopped,
+};
 use kiln_program::{Backend, Result};
 use std::collections::BTreeMap;
 
@@ -130,6 +132,10 @@ impl Requests {
     pub fn cancel(&mut self, id: RequestId) {
         self.remove(id);
         self.sinks.remove(&id);
+    }
+
+    pub fn drafters(&mut self) -> impl Iterator<Item = &mut Box<dyn Drafter>> {
+        self.speculation.iter_mut().flat_map(Speculation::drafters)
     }
 
     pub fn would_draft(&mut self) -> bool {

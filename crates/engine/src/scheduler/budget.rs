@@ -13,7 +13,7 @@ struct Spare {
 impl Scheduler {
     /// Sets each running task's `rows`, and trims its draft.
     pub(super) fn allot(&mut self) {
-        self.running.iter_mut().for_each(|running| running.rows = 0);
+        self.running.iter_mut().for_each(|it| (it.rows, it.last_output) = (0, None));
         let outputs = self.limits.output_rows - self.running.len();
         let mut spare = Spare { rows: self.limits.step_rows, outputs };
         self.allot_prefill(&mut spare);

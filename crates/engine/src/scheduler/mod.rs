@@ -16,7 +16,7 @@ pub(crate) use plan::Span;
 pub(crate) use task::{Observe, Task};
 
 use crate::cache::{Cache, Layout};
-use crate::{Options, RequestId};
+use crate::{Options, RequestId, Site};
 use kiln_program::{Capacity, Limits, Network, TokenId};
 use std::collections::VecDeque;
 use task::Running;
@@ -97,12 +97,28 @@ impl Scheduler {
             let running = &mut self.running[index];
             running.blocks.accept(1);
             running.task.awaited += 1;
+            running.last_output = running.last_output.map(|row| row + 1);
         }
     }
 
     /// The tasks whose next step is one row, which a draft could follow.
     pub fn decoding(&self) -> impl Iterator<Item = &Task> {
         self.running.iter().filter(|running| running.is_decoding()).map(|running| &running.task)
+    }
+
+    /// How many drafted tokens the next step has room for.
+    pub fn spare_rows(&self) -> usize {
+        self.limits.output_rows.min(self.limits.step_rows).saturating_sub(self.running.len())
+    }
+
+    /// Where a draft head can go on from a decoding task, with pages for so many drafted tokens.
+    pub fn site(&mut self, id: RequestId, drafted: usize) -> Option<Site> {
+        let index = self.running_index(id)?;
+        let Running { task, blocks, last_output, .. } = &mut self.running[index];
+        let hidden_row = self.cache.first_hidden_row()? + (*last_output)?;
+        let [position, ..] = task.position(blocks.computed());
+        let has_pages = self.cache.grow(blocks, 1 + drafted);
+        has_pages.then(|| Site { pages: blocks.pages(), position, hidden_row })
     }
 
     /// Offers a draft for the next step, which checks as much of it as there is room for.

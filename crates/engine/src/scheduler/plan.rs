@@ -55,6 +55,13 @@ impl Scheduler {
         if !step.media_rows.is_empty() {
             step.media_rows.resize(step.tokens.len(), NO_ROW);
         }
+        if let Some(first) = self.cache.first_hidden_row() {
+            step.tables.resize(1, Vec::new());
+            let table = &mut step.tables[0];
+            table.clear();
+            table.resize(step.tokens.len(), NO_ROW);
+            (first..).zip(&step.outputs).for_each(|(place, &row)| table[row as usize] = place);
+        }
         spans
     }
 
@@ -88,7 +95,7 @@ fn write_span(running: &mut Running, step: &mut Step, sequence: usize) -> Span {
     let row_of = |token: usize| first_row + token - tokens.start;
     running.write_rows(tokens.clone(), step);
 
-    let Running { task, draft, .. } = running;
+    let Running { task, draft, last_output, .. } = running;
     let sequence = &mut step.sequences[sequence];
     sequence.rows = first_row..step.tokens.len();
     let media = &task.content.media[task.content.spans_in(tokens.clone())];
@@ -101,6 +108,7 @@ fn write_span(running: &mut Running, step: &mut Step, sequence: usize) -> Span {
     let generates = task.generates_at(tokens.end);
     if generates {
         task.pick = step.outputs.len() as u32;
+        *last_output = Some(task.pick);
         task.awaited += 1;
         step.outputs.extend(row_of(tokens.end - 1) as u32..step.tokens.len() as u32);
     }

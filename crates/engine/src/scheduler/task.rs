@@ -116,7 +116,7 @@ impl Task {
         start..(self.prompt_length - 1).clamp(start, end)
     }
 
-    fn position(&self, token: usize) -> [u32; 3] {
+    pub(super) fn position(&self, token: usize) -> [u32; 3] {
         let Some(positions) = &self.content.positions else { return [token as u32; 3] };
         let generated = || [positions.next + (token - self.prompt_length) as u32; 3];
         positions.prompt.get(token).copied().unwrap_or_else(generated)
@@ -134,6 +134,8 @@ pub(super) struct Running {
     pub draft: Vec<TokenId>,
     /// Its rows in the step being planned, beside the draft.
     pub rows: usize,
+    /// The output row of its last computed token, if the latest step had that.
+    pub last_output: Option<u32>,
     /// Its block table is being filled from a lower tier.
     pub is_restoring: bool,
 }
@@ -147,6 +149,7 @@ impl Running {
             media: VecDeque::new(),
             draft: Vec::new(),
             rows: 0,
+            last_output: None,
             is_restoring: false,
         }
     }

@@ -4,17 +4,21 @@
 //! while the pick equals the guess. The reply is therefore the same as with no drafter, at any
 //! temperature, and a drafter can only change how fast it comes.
 
+mod calibration;
+mod chances;
+mod head;
 mod model;
 mod ngram;
 mod policy;
 mod prices;
 
+pub use head::HeadDrafter;
 pub use model::ModelDrafter;
 pub use ngram::NgramDrafter;
 pub(crate) use policy::Speculation;
 
 use crate::{GumbelMax, Prompt, RequestId};
-use kiln_program::{Backend, Result, TokenId};
+use kiln_program::{Backend, PageId, Result, Token, TokenId};
 use std::time::Instant;
 
 /// A source of guesses. A request's history only ever grows.
@@ -23,18 +27,28 @@ pub trait Drafter: Send {
     /// It is asked at every step, at times one token behind, so it must be cheap.
     fn confidence(&mut self, request: RequestId, history: &[TokenId]) -> f32;
 
-    /// The time that drafting one token takes, as a share of one step of the model.
-    fn token_cost(&self) -> f32 {
+    /// A first guess at the time of one of its passes, as a share of one step of the model.
+    fn pass_cost(&self) -> f32 {
         0.0
     }
 
-    /// A length to draft whatever its chances are, for benchmarks.
-    fn fixed_length(&self) -> Option<usize> {
-        None
+    /// The passes that a draft of that length takes.
+    fn passes(&self, length: usize) -> usize {
+        length
     }
 
-    /// Fills in the drafts. `target` is idle, so that a head which is one of its programs can read
-    /// the latest step's kept values and run there.
+    /// Whether it can tell how likely each of its tokens is, and ends a draft by its [`BreakEven`].
+    fn stops_itself(&self) -> bool {
+        false
+    }
+
+    /// Whether its drafts need a [`Site`].
+    fn runs_on_target(&self) -> bool {
+        false
+    }
+
+    /// Fills in the drafts. `target` is idle, so that a head which is one of its programs can run
+    /// there.
     fn draft(&mut self, target: &mut dyn Backend, drafts: &mut [Draft]) -> Result<()>;
 
     /// The request has ended.
@@ -67,5 +81,58 @@ pub struct Draft<'a> {
     pub gumbel_max: GumbelMax,
     /// The most tokens that are worth checking; at least 1.
     pub wanted: usize,
+    /// For a drafter that stops itself, unless the length is fixed.
+    pub break_even: Option<BreakEven>,
+    /// Missing if the latest step did not include the request, or the cache is full.
+    pub site: Option<Site>,
     pub tokens: Vec<TokenId>,
+}
+
+/// The tokens that the engine would otherwise make in the time of each.
+#[derive(Clone, Copy, Debug)]
+pub struct BreakEven {
+    /// Checking one more token.
+    pub row: f32,
+    /// Drafting it.
+    pub pass: f32,
+}
+
+/// A request on the target's backend, where all but its newest token are computed.
+pub struct Site {
+    /// For each pool. They reach as far as the draft.
+    pub pages: Vec<Vec<PageId>>,
+    /// The newest token's.
+    pub position: u32,
+    /// The row of the media store that has the state before that token. A head may overwrite it.
+    pub hidden_row: u32,
+}
+
+/// Takes in a drafter's picks one pass late, so that its device never waits for the host.
+#[derive(Default)]
+struct Pending {
+    /// For each of the latest picks, the index of the draft that it extends.
+    drafts: Option<Vec<usize>>,
+}
+
+impl Pending {
+    /// The draft's next token, if that is among the latest picks.
+    fn token_of(&self, draft: usize) -> Option<Token> {
+        let pick = self.drafts.as_ref()?.iter().position(|&index| index == draft)?;
+        Some(Token::Picked(pick as u32))
+    }
+
+    /// Waits for the picks that were the latest, once the `next`, if any, have been started.
+    fn advance(
+        &mut self,
+        next: Option<Vec<usize>>,
+        backend: &mut dyn Backend,
+        drafts: &mut [Draft],
+    ) -> Result<()> {
+        if let Some(extended) = std::mem::replace(&mut self.drafts, next) {
+            for (index, &token) in extended.into_iter().zip(backend.wait()?.tokens) {
+                drafts[index].tokens.push(token);
+            }
+        }
+        Ok(())
+    }
 }

@@ -3,7 +3,9 @@
 //! Only tokens of the reply are committed there. Drafted ones are tentative rows, so a rejected
 //! draft needs no undoing, in pages or in recurrent state.
 
-use super::{Draft, Drafter};
+use super::calibration::{Calibration, Guess};
+use super::prices::pass_cost;
+use super::{BreakEven, Draft, Drafter, Pending};
 use crate::cache::{BlockTable, Cache, Layout, Restored, Stored};
 use crate::disk::{DiskTier, Outcome};
 use crate::{DiskModel, Prompt, RequestId, StartError};
@@ -18,18 +20,16 @@ use std::time::{Duration, Instant};
 /// What small models of the same family reach. Each request's record corrects it.
 const CONFIDENCE: f32 = 0.8;
 
-/// A model that was asked for is tried even if its size says that it cannot pay.
-const HIGHEST_COST: f32 = 0.2;
-
 pub struct ModelDrafter {
     backend: Box<dyn Backend>,
     limits: Limits,
     vocabulary: usize,
     recurrent: bool,
-    token_cost: f32,
+    pass_cost: f32,
     cache: Cache,
     disk: Option<DiskTier>,
     followed: BTreeMap<RequestId, Followed>,
+    calibration: Calibration,
 }
 
 /// The draft model's copy of one request.
@@ -39,6 +39,8 @@ struct Followed {
     blocks: BlockTable,
     /// It drafts nothing until the disk has answered, and given what it has.
     awaits_disk: bool,
+    /// At what follows its content.
+    guesses: Vec<Guess>,
 }
 
 /// A step of the draft model, and for each of its picks the index of the draft that it extends.
@@ -72,7 +74,6 @@ impl ModelDrafter {
         if layout.sources(capacity).is_some() {
             return Err(StartError::DraftSource);
         }
-        let bytes = |of: &Network| of.matrices().iter().map(|m| m.bytes()).sum::<u64>() as f32;
         let (recurrent, cache) = (layout.recurrent, Cache::new(layout, capacity, true));
         let disk = disk.map(|disk| DiskTier::open(disk, &mut *backend, network, &limits, &cache));
         Ok(Self {
@@ -81,17 +82,20 @@ impl ModelDrafter {
             limits,
             vocabulary,
             recurrent,
-            token_cost: (bytes(network) / bytes(target)).min(HIGHEST_COST),
+            pass_cost: pass_cost(network.program(ProgramId::DECODER), target),
             cache,
             followed: BTreeMap::new(),
+            calibration: Calibration::default(),
         })
     }
 
     /// Brings the copy of a request up to date, or starts one if the cache has room for it.
     fn follow(&mut self, draft: &Draft) {
         let readable = |&token: &TokenId| TokenId(token.0.min(self.vocabulary as u32 - 1));
-        if let Some(Followed { content, .. }) = self.followed.get_mut(&draft.request) {
-            content.tokens.extend(draft.history[content.tokens.len()..].iter().map(readable));
+        if let Some(Followed { content, guesses, .. }) = self.followed.get_mut(&draft.request) {
+            let came = &draft.history[content.tokens.len()..];
+            self.calibration.learn(&std::mem::take(guesses), came);
+            content.tokens.extend(came.iter().map(readable));
             return;
         }
         let Draft { request, prompt_length, .. } = *draft;
@@ -105,7 +109,9 @@ impl ModelDrafter {
         let awaits_disk =
             disk.any(|it| it.restorer.look_up(vec![request], &self.cache, &content, most));
         let blocks = self.cache.attach(&content, most);
-        self.followed.insert(request, Followed { content, prompt_length, blocks, awaits_disk });
+        let followed =
+            Followed { content, prompt_length, blocks, awaits_disk, guesses: Vec::new() };
+        self.followed.insert(request, followed);
         let block_tables =
             self.followed.values().map(|f| (&f.blocks, f.content.tokens.len() + PAGE_TOKENS));
         if self.followed.len() > 1 && !self.cache.has_room(block_tables, self.limits.step_rows) {
@@ -139,11 +145,12 @@ impl ModelDrafter {
     }
 
     /// Adds the rows that yield a draft's next token, as far as the step has room. When the cache
-    /// has none, the request gives up its share.
-    fn add_rows(&mut self, round: &mut Round, index: usize, draft: &Draft) {
+    /// has none, the request gives up its share. `latest` is a drafted token that is yet to come.
+    fn add_rows(&mut self, round: &mut Round, index: usize, draft: &Draft, latest: Option<Token>) {
         let followed = self.followed.get_mut(&draft.request);
         let Some(Followed { content, blocks, awaits_disk: false, .. }) = followed else { return };
-        let (step, start, drafted) = (&mut round.step, blocks.computed(), draft.tokens.len());
+        let (step, start) = (&mut round.step, blocks.computed());
+        let drafted = draft.tokens.len() + usize::from(latest.is_some());
         let room = self.limits.step_rows - step.tokens.len();
         let goal = content.tokens.len();
         let known =
@@ -160,15 +167,39 @@ impl ModelDrafter {
         // Pages still hold the earlier drafted rows, but a state has to run through them again.
         let skipped = if self.recurrent { 0 } else { drafted.saturating_sub(1) };
         let first_row = step.tokens.len();
-        step.tokens.extend(known.iter().chain(&draft.tokens[skipped..]).map(|&t| Token::Known(t)));
+        let readable = |token: &TokenId| TokenId(token.0.min(self.vocabulary as u32 - 1));
+        let tokens = known.iter().chain(&draft.tokens[skipped..]).map(readable);
+        step.tokens.extend(tokens.map(Token::Known).chain(latest));
         step.positions.extend((start + skipped..start + rows).map(|token| [token as u32; 3]));
         let rows = first_row..step.tokens.len();
         step.sequences.push(Sequence { rows, context: start + skipped, ..sequence });
         if blocks.computed() == content.tokens.len() {
             step.outputs.push(step.tokens.len() as u32 - 1);
-            round.picks.push(draft.gumbel_max.pick(content.tokens.len() + drafted));
+            let pick = draft.gumbel_max.pick(content.tokens.len() + drafted);
+            round.picks.push(Pick { return_logits: draft.break_even.is_some(), ..pick });
             round.drafts.push(index);
         }
+    }
+
+    /// Takes in the picks that extend those drafts, as far as they are likely enough to pay.
+    fn judge(&mut self, extended: &[usize], drafts: &mut [Draft]) -> Result<()> {
+        let picked = self.backend.wait()?;
+        let rows = picked.tokens.iter().zip(picked.logits.chunks(self.vocabulary));
+        for (&index, (&token, logits)) in extended.iter().zip(rows) {
+            let Draft { request, tokens, wanted, break_even, .. } = &mut drafts[index];
+            let followed = self.followed.get_mut(request).zip(*break_even);
+            let Some((Followed { guesses, .. }, BreakEven { row, pass })) = followed else {
+                continue;
+            };
+            guesses.push(Guess::new(token, logits));
+            let chance: f32 = guesses.iter().map(|&it| self.calibration.chance(it)).product();
+            tokens.extend((chance > row).then_some(token));
+            // Only a likely token will be kept, so the next pass pays if such a one would.
+            if chance < row + pass {
+                *wanted = tokens.len();
+            }
+        }
+        Ok(())
     }
 }
 
@@ -177,18 +208,27 @@ impl Drafter for ModelDrafter {
         if history.len() + MAX_TENTATIVE <= self.limits.context { CONFIDENCE } else { 0.0 }
     }
 
-    fn token_cost(&self) -> f32 {
-        self.token_cost
+    fn pass_cost(&self) -> f32 {
+        self.pass_cost
+    }
+
+    /// Looking at each token would stall a device that runs ahead.
+    fn stops_itself(&self) -> bool {
+        !self.backend.runs_ahead()
     }
 
     /// A long prompt is read one chunk a call, and has no draft until then.
     fn draft(&mut self, _: &mut dyn Backend, drafts: &mut [Draft]) -> Result<()> {
         drafts.iter().for_each(|draft| self.follow(draft));
+        let mut pending = Pending::default();
         for depth in 0..MAX_TENTATIVE {
             let mut round = Round::default();
             for (index, draft) in drafts.iter().enumerate() {
-                if draft.tokens.len() == depth && depth < draft.wanted {
-                    self.add_rows(&mut round, index, draft);
+                let latest = pending.token_of(index);
+                if draft.tokens.len() + usize::from(latest.is_some()) == depth
+                    && depth < draft.wanted
+                {
+                    self.add_rows(&mut round, index, draft, latest);
                 }
             }
             if round.step.sequences.is_empty() {
@@ -196,13 +236,16 @@ impl Drafter for ModelDrafter {
             }
             self.backend.forward(ProgramId::DECODER, &round.step)?;
             self.backend.pick(&round.picks)?;
-            for (&index, &token) in round.drafts.iter().zip(self.backend.wait()?.tokens) {
-                drafts[index].tokens.push(token);
+            if drafts.iter().all(|draft| draft.break_even.is_some()) {
+                self.judge(&round.drafts, drafts)?;
+            } else {
+                pending.advance(Some(round.drafts), &mut *self.backend, drafts)?;
             }
             for Followed { content, blocks, .. } in self.followed.values_mut() {
                 self.cache.publish(blocks, content);
             }
         }
+        pending.advance(None, &mut *self.backend, drafts)?;
         // Its threads must not spin while the model's run.
         self.backend.rest();
         Ok(())

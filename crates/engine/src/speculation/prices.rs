@@ -1,7 +1,10 @@
-//! What speculation costs, estimated from the backend's kind and the model's weights.
+//! What speculation costs: first estimated from the backend's kind and the model's weights, and
+//! then timed in the steps that the engine runs anyway.
 
 use kiln_program::op::Op;
-use kiln_program::{Network, ProgramId};
+use kiln_program::{Network, Program, ProgramId};
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 /// On a CPU, multiplying a row by a weight takes about this share of the time to fetch a byte.
 const CPU_ROW_PER_BYTE: f32 = 0.25;
@@ -16,33 +19,166 @@ const GPU_STALL: f32 = 0.2;
 /// Rows come to share their experts, and to fill wider kernels.
 const DEAREST_ROW: f32 = 0.45;
 
-/// Shares of the time of a step with one row.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Prices {
-    /// One more row in a step.
-    pub row: f32,
-    /// Waiting for a step's tokens before submitting the next.
-    pub stall: f32,
+/// A drafter is tried even if its size says that it cannot pay.
+const DEAREST_PASS: f32 = 0.2;
+
+/// What has not been timed is priced at this share of its estimate, so that it gets tried.
+const OPTIMISM: f32 = 0.5;
+
+/// The median of a few timings counts, for so many steps after the last.
+const FEWEST_TIMINGS: usize = 3;
+const MOST_TIMINGS: usize = 7;
+const LIFETIME: u64 = 512;
+
+/// What one row reads: all of a dense matrix, and only its own experts.
+#[derive(Default)]
+struct Reading {
+    weights: f32,
+    bytes: f32,
+    expert_bytes: f32,
 }
 
-impl Prices {
-    pub fn new(network: &Network, runs_ahead: bool) -> Self {
-        // What one row reads: all of a dense matrix, and only its own experts.
-        let (mut weights, mut bytes, mut expert_bytes) = (0.0, f32::MIN_POSITIVE, 0.0);
-        for node in &network.program(ProgramId::DECODER).nodes {
+impl Reading {
+    fn of(program: &Program) -> Self {
+        let mut read = Self { bytes: f32::MIN_POSITIVE, ..Self::default() };
+        for node in &program.nodes {
             let (share, routed) = match &node.op {
                 Op::Embed(_) => continue,
                 Op::ExpertLinear(op) => (op.chosen() as f32 / op.experts as f32, 1.0),
                 _ => (1.0, 0.0),
             };
             for matrix in node.op.matrices() {
-                weights += share * (matrix.rows() * matrix.columns()) as f32;
-                bytes += share * matrix.bytes() as f32;
-                expert_bytes += routed * share * matrix.bytes() as f32;
+                read.weights += share * (matrix.rows() * matrix.columns()) as f32;
+                read.bytes += share * matrix.bytes() as f32;
+                read.expert_bytes += routed * share * matrix.bytes() as f32;
             }
         }
+        read
+    }
+}
+
+/// A step of a drafter's program, as a share of one of the target's decoder.
+pub(super) fn pass_cost(program: &Program, target: &Network) -> f32 {
+    let decoder = Reading::of(target.program(ProgramId::DECODER));
+    (Reading::of(program).bytes / decoder.bytes).min(DEAREST_PASS)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Work {
+    /// A step that checks up to so many drafted tokens for each sequence, on average.
+    Step(usize),
+    /// One pass of that drafter.
+    Pass(usize),
+}
+
+#[derive(Debug, Default)]
+struct Timings {
+    /// Seconds over the estimate.
+    latest: VecDeque<f32>,
+    median: f32,
+    taken_at: u64,
+}
+
+/// All prices are shares of the estimated time of a step with one row.
+#[derive(Debug)]
+pub(super) struct Prices {
+    /// One more row in a step.
+    row: f32,
+    /// Waiting for a step's tokens before submitting the next.
+    stall: f32,
+    /// By the logarithm of the sequences.
+    timings: BTreeMap<(u32, Work), Timings>,
+    timed_steps: u64,
+}
+
+impl Prices {
+    pub fn new(network: &Network, runs_ahead: bool) -> Self {
+        let Reading { weights, bytes, expert_bytes } =
+            Reading::of(network.program(ProgramId::DECODER));
         let cpu_row = (CPU_ROW_PER_BYTE * weights / bytes).max(LEAST_CPU_ROW);
         let (row, stall) = if runs_ahead { (GPU_ROW, GPU_STALL) } else { (cpu_row, 0.0) };
-        Self { row: (row + expert_bytes / bytes).min(DEAREST_ROW), stall }
+        let row = (row + expert_bytes / bytes).min(DEAREST_ROW);
+        Self { row, stall, timings: BTreeMap::new(), timed_steps: 0 }
+    }
+
+    /// A step of so many sequences, which checks so many drafted tokens in all.
+    pub fn step(&self, sequences: usize, drafted: usize) -> f32 {
+        let (estimate, length) = (self.estimate(sequences, drafted), drafted.div_ceil(sequences));
+        let timed = |length| Some((length, self.correction(sequences, Work::Step(length))?));
+        match (0..=length).rev().find_map(timed) {
+            Some((shorter, correction)) if shorter < length => {
+                let below = self.estimate(sequences, shorter * sequences);
+                below * correction + OPTIMISM * (estimate - below)
+            }
+            Some((_, correction)) => estimate * correction,
+            None => estimate,
+        }
+    }
+
+    /// One pass of a drafter whose own guess is that `share` of a plain step.
+    pub fn pass(&self, sequences: usize, drafter: usize, share: f32) -> f32 {
+        self.estimate(sequences, 0)
+            * self.correction(sequences, Work::Pass(drafter)).unwrap_or(share)
+    }
+
+    /// Whether a plain step, which all else is compared with, has been timed lately.
+    pub fn knows_plain_step(&self, sequences: usize) -> bool {
+        self.timed(sequences, Work::Step(0)).is_some()
+    }
+
+    pub fn time_step(&mut self, sequences: usize, drafted: usize, time: Duration) {
+        self.timed_steps += 1;
+        let work = Work::Step(drafted.div_ceil(sequences));
+        self.add(sequences, work, time.as_secs_f32() / self.estimate(sequences, drafted));
+    }
+
+    pub fn time_pass(&mut self, sequences: usize, drafter: usize, time: Duration) {
+        self.add(sequences, Work::Pass(drafter), time.as_secs_f32() / self.estimate(sequences, 0));
+    }
+
+    fn estimate(&self, sequences: usize, drafted: usize) -> f32 {
+        1.0 + self.row * (sequences + drafted - 1) as f32
+            + if drafted > 0 { self.stall } else { 0.0 }
+    }
+
+    fn correction(&self, sequences: usize, work: Work) -> Option<f32> {
+        Some(self.timed(sequences, work)? / self.timed(sequences, Work::Step(0))?)
+    }
+
+    fn timed(&self, sequences: usize, work: Work) -> Option<f32> {
+        let timings = self.timings.get(&(sequences.ilog2(), work))?;
+        let is_fresh = self.timed_steps < timings.taken_at + LIFETIME;
+        (is_fresh && timings.latest.len() >= FEWEST_TIMINGS).then_some(timings.median)
+    }
+
+    fn add(&mut self, sequences: usize, work: Work, ratio: f32) {
+        let timings = self.timings.entry((sequences.ilog2(), work)).or_default();
+        let is_fresh = self.timed_steps < timings.taken_at + LIFETIME;
+        timings.latest.truncate(if is_fresh { MOST_TIMINGS - 1 } else { 0 });
+        timings.latest.push_front(ratio.max(f32::MIN_POSITIVE));
+        let mut sorted = Vec::from(timings.latest.clone());
+        sorted.sort_by(f32::total_cmp);
+        (timings.median, timings.taken_at) = (sorted[(sorted.len() - 1) / 2], self.timed_steps);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timings_replace_the_estimate_until_they_are_old() {
+        let mut prices = Prices { row: 0.2, stall: 0.2, timings: BTreeMap::new(), timed_steps: 0 };
+        let is_near = |found: f32, expected: f32| (found - expected).abs() < 1e-3;
+        assert!(is_near(prices.step(1, 3), 1.8));
+        for (drafted, milliseconds) in [(0, [10, 90, 10]), (3, [12, 12, 70])] {
+            for time in milliseconds {
+                prices.time_step(1, drafted, Duration::from_millis(time));
+            }
+        }
+        assert!(is_near(prices.step(1, 3), 1.2) && is_near(prices.step(1, 4), 1.3));
+        assert!(!prices.knows_plain_step(2));
+        (0..LIFETIME).for_each(|_| prices.time_step(1, 0, Duration::from_millis(10)));
+        assert!(is_near(prices.step(1, 3), 1.4));
     }
 }

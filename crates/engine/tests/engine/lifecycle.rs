@@ -134,6 +134,6 @@ fn a_cache_below_the_least_is_refused() {
     let Setup { network, limits, options, .. } = &Setup::new(DENSE, false);
     let capacity = kiln_program::Capacity { pages: vec![15], ..Default::default() };
     let backend = reference(network, limits, &capacity);
-    let started = Engine::start(backend, network, *limits, capacity, *options, None, None);
+    let started = Engine::start(backend, network, *limits, capacity, *options, Vec::new(), None);
     assert!(matches!(started, Err(StartError::Capacity { least, .. }) if least.pages == [16]));
 }

@@ -9,6 +9,8 @@ fn visible(sequence: Sequence, own_row: u32) -> vec2<u32> {
     let after = sequence.context + own_row + 1u;
 {% if reach == "source" %}
     return vec2(0u, args.window);
+{% elif reach == "after_first" %}
+    return vec2(min(after - 1u, 1u), after);
 {% else %}
     let end = {{ {
         "causal": "after",

@@ -39,7 +39,8 @@ pub struct Gpu {
     buffers: HashMap<Resource, wgpu::Buffer>,
     /// For each dispatch of each program.
     bound: Vec<Vec<Bound>>,
-    pick: Option<Bound>,
+    /// For each program.
+    bound_picks: Vec<Option<Bound>>,
     tally: Tally,
     residency: Residency,
     steps: UploadRing,
@@ -103,8 +104,8 @@ impl Gpu {
         let mut gpu = Self {
             context: context.clone(),
             bound: plan.programs.iter().map(|p| p.dispatches.iter().map(bind).collect()).collect(),
-            pick: plan.pick.as_ref().map(bind),
-            schedule: Schedule::new(job, plan.programs, plan.pick, capacity),
+            bound_picks: plan.programs.iter().map(|p| p.pick.as_ref().map(bind)).collect(),
+            schedule: Schedule::new(job, plan.programs, capacity),
             tally,
             residency: Residency::new(context, buffers.values().cloned().collect()),
             steps: UploadRing::new(context, STEPS_IN_FLIGHT, buffers[&Resource::Tables].size())?,
@@ -272,7 +273,7 @@ impl Backend for Gpu {
         self.context.check()?;
         let selected = self.schedule.select_pick(picks)?;
         self.picks.check_room(picks)?;
-        let Some((launch, logits)) = selected else {
+        let Some((id, launch, logits)) = selected else {
             self.picks.skip();
             return Ok(());
         };
@@ -283,7 +284,8 @@ impl Backend for Gpu {
             tally: &self.tally,
         };
         let profiler = with_room(&mut self.profiler, &self.context)?;
-        let pick = self.schedule.pick.iter().zip(&self.pick);
+        let pick =
+            self.schedule.programs[id.index()].pick.iter().zip(&self.bound_picks[id.index()]);
         let launches = pick.map(|(dispatch, bound)| (dispatch, bound, launch));
         self.picks.start(&self.context, picks, buffers, |encoder| {
             encode::encode(encoder, launches, profiler, &self.tally);

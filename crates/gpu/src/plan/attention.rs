@@ -42,6 +42,7 @@ impl Planner<'_> {
         let (reach, window) = match (pool, op.visibility) {
             (Pool::Source { tokens }, _) => ("source", tokens),
             (_, Visibility::Causal) => ("causal", behind),
+            (_, Visibility::AfterFirst) => ("after_first", behind),
             (_, Visibility::TwoWaySpans) => ("two_way", behind),
             (_, Visibility::Whole) => ("whole", behind),
             (_, Visibility::Within(radius)) => ("within", radius + 1),

@@ -40,6 +40,8 @@ pub struct ProgramPlan {
     pub fused: Vec<Option<usize>>,
     pub homes: Vec<Option<usize>>,
     pub tables: Tables,
+    /// Present if the program has logits.
+    pub pick: Option<Dispatch>,
 }
 
 impl ProgramPlan {
@@ -52,8 +54,6 @@ impl ProgramPlan {
 pub struct Plan {
     pub variants: Vec<Variant>,
     pub programs: Vec<ProgramPlan>,
-    /// Present if the decoder has logits.
-    pub pick: Option<Dispatch>,
     /// Ends each command buffer. Every finished plan has it.
     pub tally: Option<Dispatch>,
     pub parts: Vec<Part>,
@@ -93,7 +93,7 @@ impl Plan {
             let planned = planner.plan_program()?;
             plan.programs.push(planned);
         }
-        plan.plan_pick(job);
+        plan.plan_picks(job);
         plan.plan_tally(job);
         plan.reserve(Resource::Vectors, plan.vectors.len());
         let most = job.registry.binding_bytes;
@@ -177,7 +177,7 @@ impl Planner<'_> {
         let tables = Tables::new(job.network, program, job.limits);
         self.plan.reserve(Resource::Tables, tables.most_words);
         let (dispatches, fused) = (self.dispatches, fusions.fused);
-        Ok(ProgramPlan { dispatches, node_variants, fused, homes, tables })
+        Ok(ProgramPlan { dispatches, node_variants, fused, homes, tables, pick: None })
     }
 
     fn plan_op(&mut self, op: &Op, output: Option<Value>, fused: Option<&Op>) -> Result<()> {

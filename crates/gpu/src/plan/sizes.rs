@@ -2,7 +2,7 @@
 
 use super::cache::CacheLayout;
 use super::recurrent::slot_floats;
-use super::{Call, Job, Launch, Plan, Resource};
+use super::{Call, Dispatch, Job, Launch, Plan, Resource};
 use crate::weights::{self, Part};
 use kiln_program::pick::MAX_EDITS;
 use kiln_program::{CacheId, Capacity, Costs, Program, Space, StateId, Value};
@@ -75,19 +75,24 @@ impl Job<'_> {
 }
 
 impl Plan {
-    pub(super) fn plan_pick(&mut self, job: Job) {
+    pub(super) fn plan_picks(&mut self, job: Job) {
         let (vocabulary, rows) = (job.network.vocabulary(), job.limits.output_rows);
         let request_words = REQUEST_WORDS + 3 * MAX_EDITS.min(vocabulary) + vocabulary.div_ceil(32);
         self.reserve(Resource::Requests, rows * request_words);
         self.reserve(Resource::Picked, rows);
-        let Some(logits) = job.network.programs.first().and_then(|decoder| decoder.logits) else {
-            return;
-        };
+        for (index, program) in job.network.programs.iter().enumerate() {
+            let home = program.logits.map(|logits| self.programs[index].home(logits));
+            self.programs[index].pick = home.map(|home| self.pick_from(job, home));
+        }
+    }
+
+    fn pick_from(&mut self, job: Job, logits: Resource) -> Dispatch {
+        let vocabulary = job.network.vocabulary();
         let threads = job.registry.tuning.wide_threads;
         let call = Call::new("pick", threads, job.registry)
             .number("request_words", REQUEST_WORDS)
             .number("unroll", threads.div_ceil(128))
-            .writes("logits", "f32", self.programs[0].home(logits))
+            .writes("logits", "f32", logits)
             .writes("requests", "u32", Resource::Requests)
             .writes("picked", "u32", Resource::Picked)
             .argument("vocabulary", vocabulary);
@@ -95,7 +100,7 @@ impl Plan {
             let rows = Some(shape.rows(Space::Outputs)).filter(|&rows| rows > 0)?;
             Some(Launch { grid: [rows, 1, 1], bytes: 4 * rows * vocabulary, ..Launch::default() })
         });
-        self.pick = Some(self.dispatch("pick".into(), call, launcher));
+        self.dispatch("pick".into(), call, launcher)
     }
 
     pub(super) fn plan_tally(&mut self, job: Job) {

@@ -69,7 +69,7 @@ pub fn run(job: Job, plan: &Plan, load: Loader) -> Result<Vec<Passed>, Failure> 
             }
         }
     }
-    if plan.pick.is_some() {
+    if plan.programs[0].pick.is_some() {
         probes.push(Probe::of_pick(job)?);
     }
     let passed = Mutex::new(Vec::new());

@@ -5,7 +5,7 @@ use crate::registry::Registry;
 use crate::schedule::Schedule;
 use crate::shader::Variant;
 use crate::tune::Work;
-use kiln_program::{Capacity, KvFormat, Limits, PAGE_TOKENS, ProgramId, Space};
+use kiln_program::{Capacity, KvFormat, Limits, PAGE_TOKENS, ProgramId};
 use std::collections::{BTreeSet, HashSet};
 
 /// The variants that some step of some case launches.
@@ -17,8 +17,7 @@ fn launched_by_cases(registry: &Registry) -> HashSet<Variant> {
         for (id, step, _) in &trial.steps {
             let program = &plan.programs[id.index()];
             let shape = program.tables.write(step, &mut Vec::new());
-            let picks = *id == ProgramId::DECODER && shape.rows(Space::Outputs) > 0;
-            let dispatches = program.dispatches.iter().chain(plan.pick.as_ref().filter(|_| picks));
+            let dispatches = program.dispatches.iter().chain(&program.pick);
             let run = dispatches.filter(|dispatch| (dispatch.launcher)(&shape).is_some());
             launched.extend(run.map(|dispatch| plan.variants[dispatch.variant].clone()));
         }
@@ -47,7 +46,7 @@ fn the_cases_launch_every_kernel_that_is_timed_on_nvidia() {
             drafts: true,
         };
         let plan = Plan::new(Job::new(&network, &limits, &registry)).unwrap();
-        for dispatch in plan.programs[0].dispatches.iter().chain(&plan.pick) {
+        for dispatch in plan.programs[0].dispatches.iter().chain(&plan.programs[0].pick) {
             let variant = &plan.variants[dispatch.variant];
             if !launched.contains(variant) {
                 missing.insert(format!("{shape}: {} ({})", dispatch.label, variant.summary()));
@@ -65,7 +64,7 @@ fn no_dispatch_grows_with_the_context() {
     let (job, pages) = (Job::new(&network, &limits, &registry), limits.context / PAGE_TOKENS);
     let plan = Plan::new(job).unwrap();
     let capacity = Capacity { pages: vec![pages], ..Capacity::default() };
-    let mut schedule = Schedule::new(job, plan.programs, plan.pick, &capacity);
+    let mut schedule = Schedule::new(job, plan.programs, &capacity);
     for depth in [1 << 17, limits.context - 512] {
         let step = Work { sequences: 1, rows: 512, depth }.step(&network);
         schedule.select(ProgramId::DECODER, &step, 0).unwrap();

@@ -143,8 +143,11 @@ fn self_test(
     let load = |job: Job, mut plan: Plan, capacity: &Capacity| {
         if let Some(planted) = planted {
             plan.variants.iter_mut().for_each(|v| v.arguments.push(("planted".into(), "u32")));
-            let dispatches = plan.programs.iter_mut().flat_map(|program| &mut program.dispatches);
-            let dispatches = dispatches.chain(&mut plan.pick).chain(&mut plan.tally);
+            let dispatches = plan
+                .programs
+                .iter_mut()
+                .flat_map(|it| it.dispatches.iter_mut().chain(&mut it.pick));
+            let dispatches = dispatches.chain(&mut plan.tally);
             dispatches.for_each(|dispatch| dispatch.arguments.push(planted as u32));
         }
         device.load_probe(job, plan, capacity)

@@ -4,7 +4,7 @@ use super::refusal::Savings;
 use super::{LoadError, Progress, Result};
 use crate::vision::Allowance;
 use crate::{LoadOptions, MemoryPlan};
-use kiln_engine::{DiskModel, Engine};
+use kiln_engine::{DiskModel, DraftLength, Engine};
 use kiln_models::Model as Built;
 use kiln_models::embedding::{Embedder, Reader};
 use kiln_models::speech::Speech;
@@ -25,12 +25,19 @@ pub struct Workload {
     pub output_rows: usize,
     /// Without a prefix cache, every sequence is given room to fill the context.
     pub prefix_cache: bool,
+    /// [`kiln_engine::Options::simulated_acceptance`].
+    pub simulated_acceptance: Option<u8>,
 }
 
 impl Workload {
     pub fn serving(options: &LoadOptions) -> Self {
         let sequences = options.max_sequences;
-        Self { sequences, output_rows: sequences.saturating_add(MAX_TENTATIVE), prefix_cache: true }
+        let output_rows = sequences.saturating_add(MAX_TENTATIVE);
+        Self { prefix_cache: true, ..Self::uncached(sequences, output_rows) }
+    }
+
+    pub fn uncached(sequences: usize, output_rows: usize) -> Self {
+        Self { sequences, output_rows, prefix_cache: false, simulated_acceptance: None }
     }
 
     /// The limits that it would like, before memory has a say.
@@ -141,6 +148,10 @@ impl Blueprint {
                 disk_cache: options.disk_cache.is_some() && built.chats(),
                 prefill_rows,
                 shared_prefill_rows: prefill_rows.div_ceil(4),
+                draft_length: options
+                    .draft_length
+                    .map_or(DraftLength::Measured, DraftLength::Fixed),
+                simulated_acceptance: workload.simulated_acceptance,
                 ..kiln_engine::Options::default()
             },
             context_was_chosen: options.max_context.is_some(),

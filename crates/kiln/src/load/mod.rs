@@ -2,16 +2,16 @@
 
 #[doc(hidden)]
 mod blueprint;
+mod drafter;
 mod refusal;
 
 pub use blueprint::{Blueprint, Workload};
+pub(crate) use drafter::{Drafted, Drafter, Target};
 
-use crate::{LoadError, LoadOptions, MemoryPlan, Sampling, SamplingDefaults, Speculation};
+use crate::{LoadError, LoadOptions, MemoryPlan, Sampling, SamplingDefaults};
 use kiln_chat::Tokenizer;
 use kiln_checkpoint::{Generation, Package, TokenizerSource};
 use kiln_models::Model as Built;
-use kiln_program::Pool;
-use kiln_runtime::Drafting;
 use std::path::PathBuf;
 
 type Result<T> = std::result::Result<T, LoadError>;
@@ -91,41 +91,6 @@ pub(crate) fn preview(name: &str, options: &LoadOptions) -> Result<Package> {
 pub fn build(package: &Package, options: &LoadOptions) -> Result<Built> {
     let (max_context, text_only) = (options.max_context, options.text_only);
     Ok(kiln_models::build(package, &kiln_models::Options { max_context, text_only })?)
-}
-
-/// [`Speculation`] with its model built, and that model's package.
-pub(crate) fn drafting(
-    target: &Built,
-    options: &LoadOptions,
-    open: &dyn Fn(&str) -> Result<Package>,
-) -> Result<(Drafting, Option<Package>)> {
-    let reads_source = target.network.pools.iter().any(|pool| matches!(pool, Pool::Source { .. }));
-    let name = match &options.speculation {
-        _ if target.embedder.is_some() => return Ok((Drafting::Off, None)),
-        Speculation::Ngram if !reads_source => return Ok((Drafting::Ngram, None)),
-        Speculation::Off | Speculation::Ngram => return Ok((Drafting::Off, None)),
-        Speculation::Model(name) => name,
-    };
-    let refuse = |cause| cannot_draft(name, cause);
-    let package = open(name).map_err(refuse)?;
-    let options = LoadOptions { text_only: true, ..LoadOptions::default() };
-    let draft = build(&package, &options).map_err(refuse)?;
-    Ok((Drafting::Model(draft.network), Some(package)))
-}
-
-/// Refuses a draft model whose tokens are not the model's.
-pub(crate) fn check_draft(name: &str, draft: &Package, tokenizer: &Tokenizer) -> Result<()> {
-    let theirs = self::tokenizer(draft, &|_| {}).map_err(|cause| cannot_draft(name, cause))?;
-    let mut tokens = 0..tokenizer.vocab_size().max(theirs.vocab_size()) as u32;
-    if tokens.any(|token| theirs.token_bytes(token) != tokenizer.token_bytes(token)) {
-        let cause = "its vocabulary is not the model's; choose a smaller model of the same family";
-        return Err(cannot_draft(name, cause));
-    }
-    Ok(())
-}
-
-fn cannot_draft(name: &str, cause: impl std::fmt::Display) -> LoadError {
-    LoadError::InvalidOption(format!("cannot draft with {name}: {cause}"))
 }
 
 pub(crate) fn tokenizer(package: &Package, progress: &dyn Fn(Progress)) -> Result<Tokenizer> {

@@ -4,6 +4,8 @@ use super::layer_types::SLIDING;
 use super::linear::is_copy;
 use super::norm::RmsNorms;
 use super::rope::RopeSettings;
+use crate::drafters::mtp::{self, HeadGains};
+use crate::drafters::{Kind, dflash};
 use crate::source::{Outline, Source};
 use kiln_checkpoint::{Config, Error, Result, Weights};
 use kiln_program::op::{Embed, EmbedIndex, Norm, Projection, Splice, SpliceMedia};
@@ -30,8 +32,12 @@ pub struct Decoder<'a> {
     pub logit_scale: f32,
     /// Multiplies the embeddings in [`Decoder::pre_norm`].
     pub embedding_scale: f32,
+    /// Set by a family whose layers can also be its MTP head's, which has the index after the last.
+    pub mtp: Option<HeadGains>,
+    /// The stream after each layer so far, for a drafter to read.
+    pub layer_outputs: Vec<Value>,
+    pub embeddings: Matrix,
     source: &'a Source<'a>,
-    embeddings: Matrix,
 }
 
 #[derive(Clone)]
@@ -86,6 +92,8 @@ impl<'a> Decoder<'a> {
             head_activation: Activation::Identity,
             logit_scale: 1.0,
             embedding_scale: 1.0,
+            mtp: None,
+            layer_outputs: Vec::new(),
             embeddings: source.body.matrix(embeddings, &shape)?,
             config,
             rope,
@@ -133,12 +141,26 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn embed(&mut self, scale: f32) -> Result<Value> {
-        let table = self.embeddings.clone();
-        let mut x = self.p.push(Embed { table, index: EmbedIndex::Token, scale })?;
+        self.embedding_scale = scale;
+        let mut x = self.embed_tokens(scale)?;
         if self.source.media.spliced {
             x = self.p.push(SpliceMedia { input: x, column: 0, mode: Splice::Replace })?;
         }
         Ok(x)
+    }
+
+    /// With no media in their place.
+    pub fn embed_tokens(&mut self, scale: f32) -> Result<Value> {
+        self.embed_from(self.embeddings.clone(), scale)
+    }
+
+    pub fn embed_from(&mut self, table: Matrix, scale: f32) -> Result<Value> {
+        Ok(self.p.push(Embed { table, index: EmbedIndex::Token, scale })?)
+    }
+
+    /// The state that the output head reads.
+    pub fn final_norm(&mut self, input: Value) -> Result<Value> {
+        self.norm(input, &self.source.body.at(self.last_norm))
     }
 
     pub fn norm(&mut self, input: Value, module: &Weights) -> Result<Value> {
@@ -162,45 +184,68 @@ impl<'a> Decoder<'a> {
     ) -> Result<Outline> {
         self.config.only("per_layer_config", json!({}))?;
         let (layers, deep_stack) = (self.layers()?, self.source.media.deep_stack_layers);
-        let mut x = self.embed(self.embedding_scale)?;
-        for layer in &layers {
-            let normed = self.norm(x, &layer.at(norms[0]))?;
-            x = mix(&mut self, layer, Stream { normed, residual: x })?;
-            let (is_last, adds_media) = (layer.index + 1 == layers.len(), layer.index < deep_stack);
-            if is_last && !adds_media {
-                // Nothing mixes rows from here on, so a prompt's other rows can stop.
-                x = self.p.output_rows(x)?;
+        let layer_of = |d: &mut Self, layer: &Layer, x: Value, keeps_outputs_only: bool| {
+            let normed = d.norm(x, &layer.at(norms[0]))?;
+            let mut x = mix(d, layer, Stream { normed, residual: x })?;
+            if keeps_outputs_only {
+                x = d.p.output_rows(x)?;
             }
-            let normed = self.norm(x, &layer.at(norms[1]))?;
-            x = feed_forward(&mut self, layer, Stream { normed, residual: x })?;
-            if adds_media {
+            let normed = d.norm(x, &layer.at(norms[1]))?;
+            feed_forward(d, layer, Stream { normed, residual: x })
+        };
+        // Nothing mixes rows after the last attention, so a prompt's other rows can stop there.
+        let stops_early = deep_stack < layers.len() && self.source.drafter.is_none();
+        let embedded = self.embed(self.embedding_scale)?;
+        let mut x = embedded;
+        for layer in &layers {
+            x = layer_of(&mut self, layer, x, stops_early && layer.index + 1 == layers.len())?;
+            if layer.index < deep_stack {
                 let column = (layer.index + 1) * x.width;
                 x = self.p.push(SpliceMedia { input: x, column, mode: Splice::Add })?;
             }
+            self.layer_outputs.push(x);
         }
-        if deep_stack >= layers.len() {
-            x = self.p.output_rows(x)?;
-        }
-        self.finish(x)
+        let output_rows = if stops_early { x } else { self.p.output_rows(x)? };
+        let Some(drafter) = self.source.drafter_of(Kind::Mtp).zip(self.mtp) else {
+            return self.finish(output_rows);
+        };
+        let head = self.project_logits(output_rows)?;
+        mtp::attach(&mut self, drafter, [embedded, x], head, |d, it, x| layer_of(d, it, x, false))?;
+        Ok(self.outline())
     }
 
-    /// Turns the output rows into logits.
+    /// Turns the output rows into logits, and adds a drafter that suits any family.
     pub fn finish(mut self, output_rows: Value) -> Result<Outline> {
+        let head = self.project_logits(output_rows)?;
+        let drafter = self.source.drafter_of(Kind::DFlash);
+        if let Some(drafter) = drafter.filter(|_| !self.layer_outputs.is_empty()) {
+            dflash::attach(&mut self, drafter, head.main.weight)?;
+        }
+        Ok(self.outline())
+    }
+
+    /// As [`Decoder::finish`], for rows that need no norm. No drafter is added.
+    pub fn finish_normed(mut self, normed: Value) -> Result<Outline> {
+        self.project_normed(normed)?;
+        Ok(self.outline())
+    }
+
+    /// Returns the output head.
+    pub fn project_logits(&mut self, output_rows: Value) -> Result<Projection> {
         let norm = self.norms.of(output_rows, &self.source.body.at(self.last_norm))?;
         let normed = self.p.push(Norm { scale: self.logit_scale, ..norm })?;
-        self.finish_normed(normed)
+        self.project_normed(normed)
     }
 
-    /// As [`Decoder::finish`], for rows that need no norm.
-    pub fn finish_normed(mut self, normed: Value) -> Result<Outline> {
+    fn project_normed(&mut self, normed: Value) -> Result<Projection> {
         let head = Projection { activation: self.head_activation, ..self.head()?.into() };
-        let logits = self.p.linear(normed, head, None)?;
+        let logits = self.p.linear(normed, head.clone(), None)?;
         self.p.set_logits(logits)?;
-        Ok(Outline {
-            context_length: self.context_length,
-            speech: None,
-            decoder: Some(self.config),
-        })
+        Ok(head)
+    }
+
+    fn outline(self) -> Outline {
+        Outline { context_length: self.context_length, speech: None, decoder: Some(self.config) }
     }
 
     /// As in transformers, a stored head that differs from the embeddings overrules a tie.

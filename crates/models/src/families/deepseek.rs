@@ -6,6 +6,7 @@ use crate::blocks::latent_attention::{Expansion, LatentAttention};
 use crate::blocks::layer_types::kinds_of_layers;
 use crate::blocks::linear::Bias;
 use crate::blocks::mlp::GatedMlp;
+use crate::drafters::mtp::HeadGains;
 use crate::source::{Outline, Source};
 use kiln_checkpoint::{Config, Result};
 use kiln_program::op::{Combine, ExpertGroups, Route, Scoring};
@@ -55,7 +56,8 @@ fn sigmoid_routed(decoder: Decoder) -> Result<Outline> {
     build(decoder, &mixture, Expansion::Split)
 }
 
-fn build(decoder: Decoder, mixture: &Mixture, layout: Expansion) -> Result<Outline> {
+fn build(mut decoder: Decoder, mixture: &Mixture, layout: Expansion) -> Result<Outline> {
+    decoder.mtp = Some(HeadGains::Plain);
     let config = &decoder.config;
     config.only("moe_layer_freq", 1)?;
     let dense_layers: usize = config.get("first_k_dense_replace")?;
@@ -65,8 +67,8 @@ fn build(decoder: Decoder, mixture: &Mixture, layout: Expansion) -> Result<Outli
     let attention = LatentAttention::read(&decoder, layout)?;
     decoder.pre_norm(
         |d, layer, x| attention.apply(&mut d.p, &layer.at("self_attn"), x),
-        |d, layer, x| match kinds[layer.index] {
-            "dense" => {
+        |d, layer, x| match kinds.get(layer.index).copied() {
+            Some("dense") => {
                 let mlp = GatedMlp {
                     bias: mixture.bias,
                     ..GatedMlp::read(&d.config, "intermediate_size")?

@@ -8,6 +8,8 @@ use crate::blocks::experts::Experts;
 use crate::blocks::layer_types::{FULL, SLIDING, layer_types};
 use crate::blocks::mlp::{GatedMlp, activation};
 use crate::blocks::rope::RopeSettings;
+use crate::drafters::Kind;
+use crate::drafters::assistant::{self, Backbone};
 use crate::source::{Outline, Source};
 use kiln_checkpoint::{Config, Result, Weights};
 use kiln_program::op::{Embed, EmbedIndex, HeadNorm, Norm, Projection, Route, StoreKv};
@@ -31,34 +33,52 @@ pub fn unified(source: &Source, network: &mut NetworkBuilder) -> Result<Outline>
 }
 
 pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
+    let mut d = decoder(source, network)?;
+    let mut mixers = Mixers::read(&d, source)?;
+    let shared = d.config.optional("num_kv_shared_layers")?.unwrap_or(0);
+    let first_shared = d.config.size("num_hidden_layers")?.saturating_sub(shared);
+    let x = d.embed((d.width() as f32).sqrt())?;
+    let x = layers(&mut d, &source.body, &mut mixers, x, first_shared)?;
+    let output_rows = d.p.output_rows(x)?;
+    let Some(drafter) = source.drafter_of(Kind::Assistant) else { return d.finish(output_rows) };
+
+    let state = d.final_norm(x)?;
+    d.p.store_hidden(state)?;
+    let (embeddings, context_length) = (d.embeddings.clone(), d.context_length);
+    let outline = d.finish(output_rows)?;
+    assistant::attach(source, drafter, &Backbone { embeddings, mixers, context_length }, network)?;
+    Ok(outline)
+}
+
+pub fn decoder<'a>(source: &'a Source, network: &'a mut NetworkBuilder) -> Result<Decoder<'a>> {
     let defaults = json!({
         "vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512,
         "global_head_dim": 512, "hidden_size_per_layer_input": 256,
         "vocab_size_per_layer_input": 262144,
     });
     source.config.only("use_bidirectional_attention", "vision")?;
-    let mut d = gemma3::decoder(source, network, defaults)?;
-    let kinds = kinds(&d.config)?;
-    let mut global = Mixer::read(&d, source, FULL)?;
-    let mut local = Mixer::read(&d, source, SLIDING)?;
-    let first_shared =
-        kinds.len().saturating_sub(d.config.optional("num_kv_shared_layers")?.unwrap_or(0));
-    let activation = activation(&d.config, "hidden_activation")?;
+    gemma3::decoder(source, network, defaults)
+}
 
-    let mut x = d.embed((d.width() as f32).sqrt())?;
-    let per_layer = per_layer_inputs(&mut d, &source.body, x, kinds.len())?;
+/// The layers from `first_shared` on attend to the caches that `mixers` has by then.
+pub fn layers(
+    d: &mut Decoder,
+    body: &Weights,
+    mixers: &mut Mixers,
+    mut x: Value,
+    first_shared: usize,
+) -> Result<Value> {
+    let (kinds, activation) = (kinds(&d.config)?, activation(&d.config, "hidden_activation")?);
+    let per_layer = per_layer_inputs(d, body, x, kinds.len())?;
     for layer in d.layers()? {
-        let mixer = if kinds[layer.index] == FULL { &mut global } else { &mut local };
+        let mixer = if kinds[layer.index] == FULL { &mut mixers.global } else { &mut mixers.local };
         let shares_cache = layer.index >= first_shared;
         let (h, module) = (d.norm(x, &layer.at("input_layernorm"))?, layer.at("self_attn"));
-        let (cache, query) = if shares_cache {
-            mixer.reuse(&mut d, &module, h)?
-        } else {
-            mixer.store(&mut d, &module, h)?
-        };
+        let (cache, query) =
+            if shares_cache { mixer.reuse(d, &module, h)? } else { mixer.store(d, &module, h)? };
         let attention = mixer.attention.query(&module, cache, query)?;
         let h = mixer.attention.output(&mut d.p, &module, attention, x.width, None)?;
-        x = add_normed(&mut d, x, h, &layer.at("post_attention_layernorm"), 1.0)?;
+        x = add_normed(d, x, h, &layer.at("post_attention_layernorm"), 1.0)?;
 
         let widening = if shares_cache && d.config.flag("use_double_wide_mlp")? { 2 } else { 1 };
         let mlp = GatedMlp::new(widening * d.config.size("intermediate_size")?, activation);
@@ -66,20 +86,20 @@ pub fn text(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         let mut h = mlp.apply(&mut d.p, h, &layer.at("mlp"), None)?;
         if d.config.flag("enable_moe_block")? {
             let dense = d.norm(h, &layer.at("post_feedforward_layernorm_1"))?;
-            let routed = mixture(&mut d, &layer, x, activation)?;
-            h = add_normed(&mut d, dense, routed, &layer.at("post_feedforward_layernorm_2"), 1.0)?;
+            let routed = mixture(d, &layer, x, activation)?;
+            h = add_normed(d, dense, routed, &layer.at("post_feedforward_layernorm_2"), 1.0)?;
         }
 
         let mut last_norm = layer.at("post_feedforward_layernorm");
         if let Some(inputs) = &per_layer {
-            x = add_normed(&mut d, x, h, &last_norm, 1.0)?;
-            h = per_layer_branch(&mut d, &layer, x, inputs[layer.index], activation)?;
+            x = add_normed(d, x, h, &last_norm, 1.0)?;
+            h = per_layer_branch(d, &layer, x, inputs[layer.index], activation)?;
             last_norm = layer.at("post_per_layer_input_norm");
         }
-        x = add_normed(&mut d, x, h, &last_norm, layer.weights.vector("layer_scalar", &[1])?[0])?;
+        x = add_normed(d, x, h, &last_norm, layer.weights.vector("layer_scalar", &[1])?[0])?;
+        d.layer_outputs.push(x);
     }
-    let output_rows = d.p.output_rows(x)?;
-    d.finish(output_rows)
+    Ok(x)
 }
 
 fn kinds(config: &Config) -> Result<Vec<&'static str>> {
@@ -87,6 +107,31 @@ fn kinds(config: &Config) -> Result<Vec<&'static str>> {
     // transformers makes the last layer global, whatever the config says.
     kinds.splice(kinds.len() - 1.., [FULL]);
     Ok(kinds)
+}
+
+pub struct Mixers {
+    global: Mixer,
+    local: Mixer,
+}
+
+impl Mixers {
+    pub fn read(d: &Decoder, source: &Source) -> Result<Self> {
+        Ok(Self { global: Mixer::read(d, source, FULL)?, local: Mixer::read(d, source, SLIDING)? })
+    }
+
+    /// Takes the last cache of each kind from another model's layers.
+    pub fn borrow_caches(&mut self, lender: &Self, config: &Config) -> Result<()> {
+        for (own, lent, key) in [
+            (&mut self.global, &lender.global, "global_head_dim"),
+            (&mut self.local, &lender.local, "head_dim"),
+        ] {
+            if own.attention.heads.width != lent.attention.heads.width {
+                return Err(config.error(key, "is not the model's, so it is for another model"));
+            }
+            own.cache = lent.cache;
+        }
+        Ok(())
+    }
 }
 
 /// The attention of the global layers, or of the local ones.

@@ -5,6 +5,7 @@ use crate::blocks::attention::SelfAttention;
 use crate::blocks::decoder::Decoder;
 use crate::blocks::linear::Bias;
 use crate::blocks::mlp::GatedMlp;
+use crate::drafters::mtp::HeadGains;
 use crate::source::{Outline, Source};
 use kiln_checkpoint::Result;
 use kiln_program::NetworkBuilder;
@@ -17,7 +18,8 @@ pub fn build(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
         "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": true,
         "first_k_dense_replace": 1, "num_mtp_layers": 1,
     });
-    let decoder = Decoder::new(source, network, defaults)?;
+    let mut decoder = Decoder::new(source, network, defaults)?;
+    decoder.mtp = Some(HeadGains::Plain);
     decoder.ignore_draft_layers()?;
     let config = &decoder.config;
     let mut attention =

@@ -8,6 +8,7 @@ use crate::blocks::linear::unfuse;
 use crate::blocks::mlp::GatedMlp;
 use crate::blocks::norm::StoredGain;
 use crate::blocks::recurrent::{DeltaInputs, GatedDeltaNet, ShortConvolution};
+use crate::drafters::mtp::HeadGains;
 use crate::source::{Outline, Source};
 use kiln_checkpoint::{Result, Weights};
 use kiln_program::op::Attention;
@@ -55,6 +56,8 @@ fn decoder<'a>(source: &'a Source, network: &'a mut NetworkBuilder) -> Result<De
         prefix.ignore("mtp");
     }
     let mut decoder = Decoder::new(source, network, defaults)?;
+    decoder.ignore_draft_layers()?;
+    decoder.mtp = Some(HeadGains::EitherWay);
     // mlx-lm adds the 1 to the norms when it turns the convolutions, and records neither.
     let mut convolutions =
         decoder.layers()?.into_iter().map(|layer| layer.at("linear_attn.conv1d"));
@@ -85,10 +88,13 @@ fn hybrid<'a>(
     let interval = decoder.config.size("full_attention_interval")?;
     let kinds =
         layer_types(&decoder.config, "linear_attention", |layer| (layer + 1) % interval == 0)?;
-    let attention = SelfAttention::read_partial(&decoder)?.with_head_norms(decoder.norms);
+    let attention = SelfAttention::read_partial(&decoder)?;
     let delta_net = GatedDeltaNet::read(&decoder.config, inputs, decoder.norms.eps)?;
-    let mix = |d: &mut Decoder<'a>, layer: &Layer, x| match kinds[layer.index] {
-        FULL => gated_attention(&attention, &mut d.p, &layer.at("self_attn"), x),
+    let mix = |d: &mut Decoder<'a>, layer: &Layer, x| match kinds.get(layer.index).copied() {
+        Some(FULL) | None => {
+            let attention = attention.clone().with_head_norms(d.norms);
+            gated_attention(&attention, &mut d.p, &layer.at("self_attn"), x)
+        }
         _ => delta_net.apply(&mut d.p, &layer.at("linear_attn"), x),
     };
     decoder.pre_norm(mix, feed_forward)

@@ -1,5 +1,6 @@
 //! Appends ops to programs. Every op is checked here, so backends may trust a [`Network`].
 
+mod draft;
 mod shapes;
 
 use crate::error::require;

@@ -160,8 +160,10 @@ fn attention(op: &Attention, network: &Network) -> Result<usize> {
         Pool::Source { .. } if op.visibility != Visibility::Causal => {
             Err(Error::Shape("cross-attention has no visibility to choose".into()))
         }
-        Pool::Window(_) if matches!(op.visibility, Visibility::Within(_)) => {
-            Err(Error::Shape("a row cannot have both a window and a radius".into()))
+        Pool::Window(_)
+            if matches!(op.visibility, Visibility::Within(_) | Visibility::AfterFirst) =>
+        {
+            Err(Error::Shape("a row's view cannot start in two places".into()))
         }
         _ => Ok(heads * cache.value_width()),
     }

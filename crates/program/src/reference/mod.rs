@@ -12,7 +12,7 @@ use crate::op::Op;
 use crate::pick::{self, HostPicks, Pick, Picked};
 use crate::transfer::{HostStaging, Transfers};
 use crate::{
-    Backend, Block, BufferUse, CachedValue, Capacity, Costs, Device, DeviceMemory, Limits,
+    Backend, Block, BufferUse, CachedValue, Capacity, Costs, Device, DeviceMemory, Error, Limits,
     LoadProgress, Matrix, Network, PAGE_TOKENS, Program, ProgramId, Result, Step, Storage, TokenId,
     Value,
 };
@@ -216,9 +216,10 @@ impl Backend for Reference {
     }
 
     fn pick(&mut self, picks: &[Pick]) -> Result<()> {
-        require!(self.latest == Some(ProgramId::DECODER), InvalidStep, "no logits to pick from");
-        let logits = self.network.program(ProgramId::DECODER).logits;
-        let logits = logits.map_or(&[][..], |value| &self.activations[home(&self.plans[0], value)]);
+        let id = self.latest.filter(|&id| self.network.picks_after(id));
+        let id = id.ok_or_else(|| Error::InvalidStep("no logits to pick from".into()))?;
+        let (logits, plan) = (self.network.program(id).logits, &self.plans[id.index()]);
+        let logits = logits.map_or(&[][..], |value| &self.activations[home(plan, value)]);
         let vocabulary = self.network.vocabulary().max(1);
         pick::validate(picks, logits.len() / vocabulary, vocabulary)?;
         let (tokens, returned) = self.picks.start()?;

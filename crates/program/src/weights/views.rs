@@ -34,6 +34,15 @@ impl Matrix {
         )
     }
 
+    /// One of so many equal runs of columns, each of whole groups. A projection of inputs that lie
+    /// side by side is the sum of those of these parts.
+    pub fn column_part(&self, part: usize, parts: usize) -> Result<Matrix> {
+        let whole = part < parts && self.columns().is_multiple_of(parts);
+        require!(whole, Shape, "{self:?} is not made of {parts} runs of columns");
+        let parted = Parted { source: self.clone(), part, parts };
+        Matrix::new(self.name(), [self.rows(), self.columns() / parts], self.format(), parted)
+    }
+
     /// Transposes each block of `block_rows` rows on its own, such as each expert or head.
     /// Floats keep their type. Quantized groups cannot turn, so they are decoded to f32.
     pub fn transpose_blocks(&self, block_rows: usize) -> Result<Matrix> {
@@ -113,6 +122,29 @@ impl RowSource for Shuffled {
                     block.row((row / order.len() - first) * period + order[row % order.len()]);
                 let pairs = take_rows(source, 1, &mut planes).into_iter().zip(stored);
                 pairs.for_each(|(out, bytes)| out.copy_from_slice(bytes));
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Parted {
+    source: Matrix,
+    part: usize,
+    parts: usize,
+}
+
+impl RowSource for Parted {
+    fn read(&self, rows: Range<usize>, mut planes: [&mut [u8]; 3]) -> Result<()> {
+        const ROWS_AT_A_TIME: usize = 64;
+        for first in rows.clone().step_by(ROWS_AT_A_TIME) {
+            let block = self.source.read(first..rows.end.min(first + ROWS_AT_A_TIME))?;
+            for row in 0..block.rows {
+                for (plane, stored) in planes.iter_mut().zip(block.row(row)) {
+                    let bytes = stored.len() / self.parts;
+                    let out = plane.split_off_mut(..bytes).expect("the planes fit the rows");
+                    out.copy_from_slice(&stored[self.part * bytes..][..bytes]);
+                }
             }
         }
         Ok(())

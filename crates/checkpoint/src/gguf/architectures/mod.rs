@@ -68,6 +68,12 @@ const LAYER: &[Renaming] = &[
     ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
     ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
     ("ffn_down_exps", "mlp.switch_mlp.down_proj"),
+    ("nextn.eh_proj", "eh_proj"),
+    ("nextn.enorm", "enorm"),
+    ("nextn.hnorm", "hnorm"),
+    ("nextn.shared_head_norm", "shared_head.norm"),
+    // The rest repeats the model's embeddings and output head.
+    ("nextn", "nextn"),
 ];
 
 pub(super) struct Architecture(&'static (&'static str, &'static str, Convert));
@@ -89,7 +95,7 @@ impl Architecture {
     pub fn convert(&self, c: &mut Conversion) -> Result<()> {
         let (_, model_type, convert) = self.0;
         c.set(json!({"model_type": model_type}));
-        for layer in c.prefixes() {
+        for layer in c.prefixes_with_head() {
             if let Ok(fused) = c.tensors.get(&format!("{layer}ffn_gate_up_exps.weight")) {
                 let inner = fused.outputs("weight")? / 2;
                 c.tensors.split(
@@ -108,7 +114,7 @@ impl Architecture {
 /// Takes apart Q, K and V where the converter was asked to fuse them. Q has `queries` outputs for
 /// each input of the attention's output.
 fn split_attention(c: &mut Conversion, queries: usize) -> Result<()> {
-    for layer in c.prefixes() {
+    for layer in c.prefixes_with_head() {
         let [fused, output] =
             ["attn_qkv", "attn_output"].map(|name| c.tensors.get(&format!("{layer}{name}.weight")));
         let (Ok(fused), Ok(output)) = (fused, output) else { continue };

@@ -108,8 +108,16 @@ impl Setup {
         let inner = (self.load)(&self.network, &self.limits, &capacity);
         let spy = Spy { inner, runs_ahead: self.runs_ahead, hook: Box::new(hook), profiled: 0 };
         let Self { network, limits, options, disk, .. } = self;
-        Engine::start(Box::new(spy), network, *limits, capacity, *options, drafter, disk.clone())
-            .unwrap()
+        Engine::start(
+            Box::new(spy),
+            network,
+            *limits,
+            capacity,
+            *options,
+            Vec::from_iter(drafter),
+            disk.clone(),
+        )
+        .unwrap()
     }
 
     pub fn answer(&self, prompt: &Prompt, count: usize) -> Answer {

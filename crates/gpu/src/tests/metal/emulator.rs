@@ -62,7 +62,7 @@ impl Emulator {
         let tally = plan.tally.expect("the plan is finished");
         memory.run(&tally, &Launch { grid: [1; 3], ..Launch::default() })?;
         assert_eq!(memory.numbers::<u32>(Resource::Tally)[0], crate::plan::TALLY_STRIDE);
-        let schedule = Schedule::new(job, plan.programs, plan.pick, capacity);
+        let schedule = Schedule::new(job, plan.programs, capacity);
         let (outstanding, waited) = Default::default();
         Ok(Emulated { schedule, memory, picked: 0, outstanding, waited })
     }
@@ -164,11 +164,11 @@ impl Backend for Emulated {
 
     fn pick(&mut self, picks: &[Pick]) -> Result<()> {
         let (mut outcome, vocabulary) = (Outcome::default(), self.schedule.network.vocabulary());
-        if let Some((launch, logits)) = self.schedule.select_pick(picks)? {
+        if let Some((id, launch, logits)) = self.schedule.select_pick(picks)? {
             let mut requests = Vec::new();
             write_requests(picks, vocabulary, &mut requests);
             self.memory.write(Resource::Requests, 0, &requests);
-            self.memory.run(self.schedule.pick.as_ref().unwrap(), &launch)?;
+            self.memory.run(self.schedule.programs[id.index()].pick.as_ref().unwrap(), &launch)?;
             let tokens = self.memory.numbers(Resource::Picked);
             let rows = self.memory.numbers::<f32>(logits).chunks(vocabulary);
             for ((pick, &token), row) in picks.iter().zip(tokens).zip(rows) {

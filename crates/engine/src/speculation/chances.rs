@@ -1,0 +1,117 @@
+//! How likely each token of a draft is to pass, from how one drafter's have done.
+
+use crate::RequestId;
+use kiln_program::MAX_TENTATIVE;
+use std::collections::BTreeMap;
+
+const SUREST: f32 = 0.97;
+
+/// Tokens that passed, against how many were expected to.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    accepted: f32,
+    promised: f32,
+}
+
+impl Tally {
+    /// What is left after each token or draft. It fades so that drafting is tried again.
+    const FADE: f32 = 0.98;
+
+    /// `prior` is how many tokens' worth of evidence the expectation counts for.
+    fn trust(self, prior: f32) -> f32 {
+        (self.accepted + prior) / (self.promised + prior)
+    }
+
+    fn fade(&mut self, times: f32) {
+        let left = Self::FADE.powf(times);
+        (self.accepted, self.promised) = (self.accepted * left, self.promised * left);
+    }
+
+    fn add(&mut self, promised: f32, passed: bool) {
+        self.promised += promised;
+        self.accepted += f32::from(passed);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Record {
+    tally: Tally,
+    /// The drafter's confidence in the latest draft, and the history's length when last asked.
+    confidence: f32,
+    length: usize,
+    /// The latest drafts of which nothing passed.
+    failures: u32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Chances {
+    /// Whether trying costs more than rows, so that it is done ever more rarely while it fails.
+    backs_off: bool,
+    requests: BTreeMap<RequestId, Record>,
+    /// How each position does beside the first, over all requests.
+    positions: [Tally; MAX_TENTATIVE],
+}
+
+impl Chances {
+    const REQUEST_PRIOR: f32 = 2.0;
+    const POSITION_PRIOR: f32 = 6.0;
+
+    pub fn new(backs_off: bool) -> Self {
+        Self { backs_off, ..Self::default() }
+    }
+
+    /// For each position, the chance that its token and all before it pass.
+    pub fn of(
+        &mut self,
+        request: RequestId,
+        confidence: f32,
+        length: usize,
+    ) -> [f32; MAX_TENTATIVE] {
+        let record = self.requests.entry(request).or_default();
+        let slowness = 1 + record.failures.saturating_sub(2) * u32::from(self.backs_off);
+        record.tally.fade((length - record.length) as f32 / slowness as f32);
+        (record.confidence, record.length) = (confidence, length);
+        let (first, mut all) = (confidence * record.tally.trust(Self::REQUEST_PRIOR), 1.0);
+        self.positions.map(|position| {
+            all *= (first * position.trust(Self::POSITION_PRIOR)).min(SUREST);
+            all
+        })
+    }
+
+    pub fn record(&mut self, request: RequestId, drafted: usize, accepted: usize) {
+        let Some(record) = self.requests.get_mut(&request) else { return };
+        record.failures = if accepted == 0 { record.failures + 1 } else { 0 };
+        let first = (record.confidence * record.tally.trust(Self::REQUEST_PRIOR)).min(SUREST);
+        self.positions.iter_mut().for_each(|position| position.fade(1.0));
+        // The tokens after the first miss were never put to the test.
+        for (index, position) in
+            self.positions.iter_mut().enumerate().take(drafted.min(accepted + 1))
+        {
+            let promised = record.confidence * position.trust(Self::POSITION_PRIOR);
+            record.tally.add(promised, index < accepted);
+            if index > 0 {
+                position.add(first, index < accepted);
+            }
+        }
+    }
+
+    pub fn forget(&mut self, request: RequestId) {
+        self.requests.remove(&request);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_that_always_fails_is_written_off_alone() {
+        let mut chances = Chances::new(true);
+        for round in 0..100 {
+            chances.of(RequestId(0), 0.8, 3 * round);
+            chances.record(RequestId(0), 4, 2);
+        }
+        let [_, second, third, ..] = chances.of(RequestId(0), 0.8, 300);
+        assert!(second > 0.75 && third < 0.2, "{second} and {third}");
+    }
+}
