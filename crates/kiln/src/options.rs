@@ -227,7 +227,8 @@ impl fmt::Display for KvCache {
     }
 }
 
-/// What drafts tokens for the model to check. None of these changes what the model says.
+/// What drafts tokens for the model to check. None of these changes what the model says on the
+/// CPU. On a GPU, rounding can turn a near tie.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Speculation {
@@ -261,7 +262,8 @@ pub enum Prompt {
 pub struct GenerateOptions {
     /// How each token is chosen.
     pub sampling: Sampling,
-    /// Makes sampling repeatable, whatever else runs beside it.
+    /// Makes sampling repeatable. On the CPU that holds whatever else runs beside it. On a GPU,
+    /// rounding depends on the batch and can turn a near tie.
     pub seed: Option<u64>,
     /// How many replies each prompt gets; 1 by default.
     pub choices: usize,
