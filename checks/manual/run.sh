@@ -36,6 +36,11 @@ gpu() {
     scripts/time_gpu.py
 }
 
+# Every small op case, of which CI takes a sample, on a software adapter and as Metal source.
+cases() {
+    KILN_CASES="" KILN_REQUIRE_GPU=1 cargo test --locked -p kiln-gpu --lib -- in_other_ops launch_every_kernel_conform
+}
+
 # A real model through the Metal source, which is compiled for this machine.
 metal() {
     local root
@@ -56,7 +61,7 @@ installed() {
 }
 
 stages=("$@")
-((${#stages[@]})) || stages=(parity agents soak gpu metal installed)
+((${#stages[@]})) || stages=(parity agents soak gpu cases metal installed)
 for stage in "${stages[@]}"; do
     echo "== $stage"
     "$stage"

@@ -33,18 +33,22 @@ fn multiplies_weights(name: &str) -> bool {
 #[test]
 fn the_chosen_kernels_conform_in_linears() {
     let Some(device) = open(&options()) else { return };
-    // All kernels share the decoders, so one case checks each further format.
+    // All kernels share the decoders, and `embed` checks each format's. Here is one of each kind.
+    let further = ["affine3g64", "bf16", "nvfp4", "Q4_K", "IQ4_XS"];
     assert_conforms_in_time(&device, Size::Real, |name| {
-        let whole_family = name.contains("affine4g64") || name.contains("bf16");
-        multiplies_weights(name)
-            && (whole_family || name.starts_with("linear") && !name.contains("1e5"))
+        let is_further = name.strip_prefix("linear ").is_some_and(|rest| further.contains(&rest));
+        multiplies_weights(name) && (is_further || name.contains("affine4g64"))
     });
 }
 
 #[test]
 fn the_chosen_kernels_conform_in_other_ops() {
     let Some(device) = open(&options()) else { return };
-    assert_conforms_in_time(&device, Size::Small, |name| !multiplies_weights(name));
+    let attentions = ["f16 2/1x100", "f16 4/2x64 Window", "f16 3/1", "k8v3 4/2", "k4v3", "k5v2"];
+    assert_conforms_in_time(&device, Size::Small, |name| match name.strip_prefix("attention ") {
+        Some(shape) => attentions.iter().any(|wanted| shape.starts_with(wanted)),
+        None => !multiplies_weights(name),
+    });
 }
 
 #[test]
