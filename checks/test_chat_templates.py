@@ -20,8 +20,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_driver import Inspector, byte_tokenizer, write_model
+from support.harness import KILN
 
-ROOT = Path(__file__).parents[1]
 FAMILIES = re.compile(
     r"Qwen|meta-llama|[Mm]istral|google-gemma|GLM|DeepSeek-(R1|V3\.1)|gpt-oss|Phi-3|LFM2|SmolLM"
     "|Hermes"
@@ -167,7 +167,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def kiln():
-    inspector = Inspector(os.environ.get("KILN_INSPECT", f"{ROOT}/target/release/examples/inspect"))
+    inspector = Inspector(str(Path(KILN).parent / "examples/inspect"))
     yield inspector
     inspector.close()
 
