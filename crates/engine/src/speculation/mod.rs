@@ -79,7 +79,7 @@ pub struct Draft<'a> {
     pub prompt_length: usize,
     /// A drafter that adds the same Gumbel noise on similar logits finds the same winner.
     pub gumbel_max: GumbelMax,
-    /// The most tokens that are worth checking; at least 1.
+    /// The most tokens that are worth checking; at least 1. A drafter that stops itself lowers it.
     pub wanted: usize,
     /// For a drafter that stops itself, unless the length is fixed.
     pub break_even: Option<BreakEven>,

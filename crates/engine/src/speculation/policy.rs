@@ -82,7 +82,8 @@ impl Speculation {
             };
             let sites: Vec<_> = own().map(site).collect();
             let pass = self.prices.pass(load, index, drafter.pass_cost());
-            let break_even = BreakEven { row: row * rate, pass: pass * rate };
+            let break_even =
+                BreakEven { row: row * rate, pass: pass * rate / choices.len() as f32 };
             let break_even = Some(break_even).filter(|_| drafter.stops_itself() && !is_fixed);
             let leeway = break_even.map_or(0, |_| spare / choices.len());
             let draft = |(&Choice { request, length, .. }, site)| {
@@ -114,11 +115,11 @@ impl Speculation {
             let checked = |Draft { request, wanted, mut tokens, .. }| {
                 let known = tokens.iter().take_while(|it| it.index() < self.vocabulary).count();
                 tokens.truncate(known.min(wanted));
-                (request, tokens)
+                (request, wanted, tokens)
             };
-            for (request, tokens) in drafts.into_iter().map(checked).collect::<Vec<_>>() {
-                // Passes that yield nothing must count against a drafter too.
-                if tokens.is_empty() && break_even.is_some() {
+            for (request, wanted, tokens) in drafts.into_iter().map(checked).collect::<Vec<_>>() {
+                // A first token that the drafter itself threw away has cost a pass too.
+                if wanted == 0 {
                     chances.record(request, 1, 0);
                 }
                 self.authors.insert(request, index);
