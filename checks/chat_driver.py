@@ -11,8 +11,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 # The tags that real vocabularies hold as one token each.
 SPECIAL = re.compile(
     r"<[|｜][^\s<>]+>|<[a-z_]+\|>|\[/?[A-Z_]{3,}\]|<(?:start|end)_of_[a-z]+>|<image>"
+    r"|\]~!?b[\[\]]|\[e~\[|<SPECIAL_\d+>"
 )
-PLAIN = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
+PLAIN = re.compile(r"</?(?:think|(?:minimax:)?tool_call|tool_response|arg_key|arg_value)>")
 ALWAYS = "<|tool_call_start|> <|tool_call_end|> <|python_tag|>"
 
 

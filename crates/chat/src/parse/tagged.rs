@@ -1,4 +1,4 @@
-//! Reads arguments whose values stand between tags with nothing escaped, as Qwen's and GLM's do.
+//! Reads arguments whose values stand between tags with nothing escaped, as Qwen's, GLM's and MiniMax's do.
 //!
 //! A tag inside a value may be its text or the sign of a tag that the model dropped. What follows
 //! the tag decides. Where that cannot, the call is malformed: no value takes in a call's markup.
@@ -63,7 +63,9 @@ impl ArgumentTags {
 
     /// A key and the tag that ends it.
     async fn read_key(&self, reader: &Reader) -> Option<String> {
-        let key = reader.take_while(|next| !"<>\n".contains(next)).await;
+        let key = reader
+            .take_while(|next| !"<>\n".contains(next) && !self.key_end.starts_with(next))
+            .await;
         (reader.eat(self.key_end).await && !key.is_empty()).then_some(key)
     }
 
@@ -75,7 +77,8 @@ impl ArgumentTags {
         while reader.sees_any(&["</"]).await {
             let start = reader.position();
             reader.expect("</").await?;
-            let tag = format!("</{}>", reader.take_while(is_name_character).await);
+            let name = reader.take_while(|next| is_name_character(next) || next == ':').await;
+            let tag = format!("</{name}>");
             if !reader.eat(">").await || (found.is_empty() && !self.closers.contains(&&*tag)) {
                 reader.rewind(start);
                 break;
@@ -148,8 +151,13 @@ impl ArgumentTags {
                 markup.depth += usize::from(tag == self.openers[0]);
                 markup.depth -= usize::from(tag == self.closers[0]);
             } else if tag == self.value_end {
+                // A real one starts its line, or where values have no padding ends it.
+                let is_set_off = match self.padding {
+                    "" => self.value.is_empty() && reader.looking_at(self.gap).await,
+                    _ => is_in_place,
+                };
                 reader.eat_repeated(tag).await;
-                let is_plain = is_in_place && !self.padding.is_empty() && !markup.is_quoting;
+                let is_plain = is_set_off && !markup.is_quoting;
                 if is_plain || self.call_goes_on(reader).await {
                     if !is_in_place {
                         self.repair(reader, &value, after, "");
@@ -220,7 +228,8 @@ impl ArgumentTags {
     async fn at_name_then(&self, reader: &Reader, tags: &[&str]) -> bool {
         let start = reader.position();
         let has_name = !reader.take_while(is_name_character).await.is_empty();
-        reader.eat(">").await;
+        // A name ends as a key does, where that is an attribute of its tag.
+        reader.eat(if self.value.is_empty() { self.key_end } else { ">" }).await;
         let is_call = has_name && reader.sees_any(tags).await;
         reader.rewind(start);
         is_call

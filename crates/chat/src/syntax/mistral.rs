@@ -17,16 +17,6 @@ pub(crate) enum Mistral {
 }
 
 impl Mistral {
-    async fn read_list(&self, calls: &mut Calls<'_>) -> Parsed {
-        loop {
-            calls.json_call(None).await?;
-            if !calls.reader.eat_spaced(",").await {
-                calls.reader.eat_spaced("]").await;
-                return Ok(());
-            }
-        }
-    }
-
     async fn read_named(&self, calls: &mut Calls<'_>) -> Parsed {
         let reader = calls.reader;
         let name = calls.leading_name().await;
@@ -65,8 +55,7 @@ impl CallSyntax for Mistral {
     fn read<'a>(&'a self, calls: &'a mut Calls<'_>) -> Reading<'a> {
         Box::pin(async {
             if *self == Self::List {
-                calls.reader.expect("[").await?;
-                return self.read_list(calls).await;
+                return super::json_list::read_list(calls).await;
             }
             calls.open_body();
             self.read_named(calls).await

@@ -7,7 +7,9 @@ mod gemma;
 mod glm;
 pub(crate) mod harmony;
 mod hermes;
+mod json_list;
 mod llama;
+mod minimax;
 mod mistral;
 mod python;
 mod qwen_xml;
@@ -17,13 +19,14 @@ pub(crate) use call_syntax::CallSyntax;
 use call_syntax::Sample;
 pub(crate) use harmony::Harmony;
 pub(crate) use hermes::Hermes;
+pub(crate) use json_list::JsonList;
 pub(crate) use python::Python;
 pub(crate) use thinking::ThinkingMarkers;
 
 pub(crate) type Syntax = &'static dyn CallSyntax;
 
 /// A template has the first of these that it shows.
-const ALL: [Syntax; 13] = [
+const ALL: [Syntax; 16] = [
     &Harmony,
     &qwen_xml::QwenXml,
     &glm::Glm::COMPACT,
@@ -36,6 +39,9 @@ const ALL: [Syntax; 13] = [
     &deepseek::DeepSeek { is_fenced: true },
     &deepseek::DeepSeek { is_fenced: false },
     &Python,
+    &minimax::MiniMax,
+    &JsonList::NEMOTRON,
+    &JsonList::GRANITE,
     &llama::Llama,
 ];
 

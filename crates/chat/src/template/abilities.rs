@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::effort::Efforts;
 use super::jinja::{Inputs, Jinja};
 use crate::Tokenizer;
-use crate::syntax::{self, CallSyntax, Harmony, Hermes, Python, Syntax, ThinkingMarkers};
+use crate::syntax::{self, CallSyntax, Harmony, Hermes, JsonList, Python, Syntax, ThinkingMarkers};
 
 const QUESTION: &str = "probe-question";
 const ANSWER: &str = "probe-answer";
@@ -167,6 +167,9 @@ impl Prober<'_> {
                     || self.tokenizer.token_id(Python.opening()).is_some()) =>
             {
                 (&Python as Syntax, None)
+            }
+            None if lists && listing.contains(JsonList::GRANITE.opening()) => {
+                (&JsonList::GRANITE as Syntax, None)
             }
             None if lists && listing.contains(Hermes.opening()) => (&Hermes as Syntax, None),
             None => {

@@ -19,6 +19,9 @@ fn opening(syntax: &str) -> &'static str {
         "glm" | "glm lines" => "<tool_call>w",
         "deepseek" => "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>w",
         "deepseek fenced" => "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f",
+        "minimax" => "<minimax:tool_call>\n<invoke",
+        "nemotron" => "<TOOLCALL>[{",
+        "granite" => "<|tool_call|>[{",
         "python" => "<|tool_call_start|>[w",
         _ => "<|channel|>commentary to",
     }

@@ -12,10 +12,10 @@ use tempfile::TempDir;
 const SPECIAL: &str = "<s> </s> <|turn|> <|over|> <|picture|> <|python_tag|> [TOOL_CALLS] [ARGS] \
     [CALL_ID] [THINK] [/THINK] <|tool_call> <tool_call|> <|\"|> <|channel> <channel|> <|start|> \
     <|channel|> <|message|> <|constrain|> <|end|> <|call|> <|return|> <|tool_call_start|> \
-    <|tool_call_end|> <|observation|>";
+    <|tool_call_end|> <|observation|> <|tool_call|>";
 const PLAIN: &str = "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> \
     </arg_value> <｜User｜> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> \
-    <｜tool▁call▁end｜> <｜tool▁sep｜> \n</parameter>";
+    <｜tool▁call▁end｜> <｜tool▁sep｜> \n</parameter> <minimax:tool_call> </minimax:tool_call>";
 const MERGES: [(&str, &str); 4] = [(">", "{"), ("\"", "}"), ("Ġ", "a"), ("a", "b")];
 
 pub fn folder(files: &[(&str, String)]) -> TempDir {
@@ -147,6 +147,9 @@ pub fn syntax_template(syntax: &str) -> String {
         "deepseek" => "{{ name }}<｜tool▁sep｜>",
         "deepseek fenced" => "function<｜tool▁sep｜>{{ name }}\n```json",
         "python" => "<|tool_call_start|>[{{ name }}(",
+        "minimax" => "<minimax:tool_call>\n<invoke name=\"{{ name }}\">",
+        "nemotron" => "<TOOLCALL>{{ [{'name': name}] | tojson }}",
+        "granite" => "<|tool_call|>{{ [{'name': name}] | tojson }}",
         "harmony" => "to=functions.{{ name }}<|channel|>commentary<|message|>",
         other => panic!("no template for {other}"),
     })

@@ -22,6 +22,7 @@ pub fn samples() -> Vec<(&'static str, String)> {
     let each =
         |form: &str| bare.map(|(key, value)| form.replace('K', key).replace('V', value)).concat();
     let xml = each("<parameter=K>\nV\n</parameter>\n");
+    let minimax = each("<parameter name=\"K\">V</parameter>\n");
     let glm = each("<arg_key>K</arg_key><arg_value>V</arg_value>");
     let glm_lines = each("<arg_key>K</arg_key>\n<arg_value>V</arg_value>\n");
     let gemma = format!("area:[1.5,`n`,null],city:`{CITY}`,days:3,exact:true,note:None,zip:`8001`");
@@ -49,6 +50,9 @@ pub fn samples() -> Vec<(&'static str, String)> {
             "\n",
             [JSON, "{}"],
         ),
+        ("minimax", "<invoke name=\"N\">\nA</invoke>", "\n", [&minimax, ""]),
+        ("nemotron", "{\"name\": \"N\", \"arguments\": A}", ", ", [JSON, "{}"]),
+        ("granite", "{\"name\": \"N\", \"arguments\": A}", ", ", [JSON, "{}"]),
         ("python", "N(A)", ", ", [python, ""]),
         (
             "harmony",
@@ -66,6 +70,9 @@ pub fn samples() -> Vec<(&'static str, String)> {
             "deepseek" | "deepseek fenced" => {
                 format!("<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>")
             }
+            "minimax" => format!("<minimax:tool_call>\n{calls}\n</minimax:tool_call>"),
+            "nemotron" => format!("<TOOLCALL>[{calls}]</TOOLCALL>"),
+            "granite" => format!("<|tool_call|>[{calls}]"),
             "python" => format!("<|tool_call_start|>[{calls}]<|tool_call_end|>"),
             _ => calls,
         };
