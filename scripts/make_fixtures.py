@@ -26,7 +26,8 @@ TOKENS = 48
 # Families whose MLX layout differs from Hugging Face's also get a fixture in that layout.
 ALSO_IN_MLX = ["qwen3_next", "qwen3_5_moe", "gemma4_moe", "deepseek_v2", "deepseek_v3"]
 ALSO_IN_MLX += ["gpt_oss_mxfp4", "lfm2", "gemma3_multimodal"]
-ALSO_IN_MLX += ["laguna", "lfm2_moe", "mixtral"]
+ALSO_IN_MLX += ["laguna", "lfm2_moe", "mixtral", "nemotron_h", "granitemoehybrid"]
+ALSO_IN_MLX += ["granitemoehybrid_dense"]
 FORMATS = [
     *({"bits": bits, "group_size": 32 << bits % 3} for bits in (2, 3, 4, 5, 6, 8)),
     {"mode": "mxfp4", "bits": 4, "group_size": 32},

@@ -1,4 +1,4 @@
-"""Finds where a reference's routers nearly tie, and can make them choose the other way.
+"""Finds where a reference's routers or indexers nearly tie, and can make them choose the other way.
 
 With narrower arithmetic, a correct server sometimes takes the runner-up. That excuses a token only
 if the reference gives the server's answer once it takes the runner-up too.
@@ -42,6 +42,8 @@ def watching(rows: int, swapped: list[Tie]) -> Iterator[list[Tie]]:
         table = all_scores.reshape(rows, width).copy()
         for row, scores in enumerate(table):
             below, above = np.argsort(scores)[cut - 1 : cut + 1]
+            if not np.isfinite(scores[below]):
+                continue
             gap = (scores[above] - scores[below]) / scores[np.isfinite(scores)].std()
             if gap < NEAR:
                 ties.append(Tie(choices, row, float(gap)))
@@ -61,6 +63,7 @@ def watching(rows: int, swapped: list[Tie]) -> Iterator[list[Tie]]:
 
     with (
         mock.patch("torch.topk", watched_top_k),
+        mock.patch.object(torch.Tensor, "topk", watched_top_k),
         mock.patch.object(mx, "argpartition", watched_partition),
     ):
         yield ties

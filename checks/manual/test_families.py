@@ -8,8 +8,8 @@ from parity import DEVICES, SEEDS, check_tiny
 from support.harness import KILN
 from support.tiny import cases, checkpoints, references
 
-# mlx-lm loads gpt-oss only with its experts in mxfp4, and lacks LFM3.
-WITH_MLX_COPY = [name for name in cases.CASES if name not in ("gpt_oss", "lfm3", "lfm3_plain")]
+# mlx-lm loads gpt-oss only with its experts in mxfp4, and lacks LFM3 and Qwen4.
+WITH_MLX_COPY = [n for n in cases.CASES if n != "gpt_oss" and not n.startswith(("lfm3", "qwen4"))]
 
 
 def write(name, seed, folder, for_mlx=False):

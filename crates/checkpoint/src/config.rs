@@ -187,13 +187,18 @@ macro_rules! setting {
 }
 
 setting!(bool, "true or false", Value::as_bool);
-setting!(f64, "a number", Value::as_f64);
-setting!(f32, "a number", |value: &Value| value.as_f64().map(|number| number as f32));
+setting!(f64, "a number", number);
+setting!(f32, "a number", |value| number(value).map(|number| number as f32));
 setting!(String, "a string", |value: &Value| value.as_str().map(String::from));
 setting!(Map<String, Value>, "an object", |value: &Value| value.as_object().cloned());
 setting!(usize, "a whole number", |value: &Value| {
     value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|n| n as usize)
 });
+
+/// transformers saves an infinity as `{"__float__": "Infinity"}`.
+fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or((value["__float__"] == "Infinity").then_some(1e308))
+}
 
 /// A lone value counts as a list of one, as end tokens are written both ways.
 impl<T: Setting> Setting for Vec<T> {
@@ -239,6 +244,8 @@ mod tests {
         let text = r#"{"limit": [0, Infinity], "loss": NaN, "name": "a \" NaN", "width": 64.0}"#;
         let config = config(&format!("\u{feff}{text}"));
         assert_eq!(config.get::<Vec<f32>>("limit").unwrap(), [0.0, f32::INFINITY]);
+        let saved = self::config(r#"{"limit": [0.0, {"__float__": "Infinity"}]}"#);
+        assert_eq!(saved.get::<Vec<f32>>("limit").unwrap(), [0.0, f32::INFINITY]);
         let refusal = config.optional::<f32>("loss").unwrap_err().to_string();
         assert!(refusal.contains("`loss` must be a number, not \"NaN\""), "{refusal}");
         assert_eq!(config.get::<String>("name").unwrap(), "a \" NaN");

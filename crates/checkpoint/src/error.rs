@@ -48,7 +48,7 @@ impl Error {
         Self::File { path: path.into(), problem: problem.into() }
     }
 
-    pub(crate) fn tensor(name: &str, problem: impl Into<String>) -> Self {
+    pub fn tensor(name: &str, problem: impl Into<String>) -> Self {
         Self::Tensor { name: name.into(), problem: problem.into() }
     }
 }

@@ -73,6 +73,8 @@ pub(crate) fn vector(name: &str, shape: &[usize]) -> Result<Vector> {
     let (mean, deviation) = match shape {
         _ if name.ends_with("A_log") => (-1.0, 1.0),
         _ if name.ends_with("bias") => (0.0, 0.01),
+        // Its gates halve what it passes on.
+        _ if name.ends_with("hc_norm.weight") => (2.0, 0.2),
         [_] => (1.0, 0.1),
         _ => (0.0, 0.5),
     };

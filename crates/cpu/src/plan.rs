@@ -37,10 +37,12 @@ pub struct Plan {
 }
 
 pub fn delta_head(state: State) -> Head {
-    let State::Delta { key_width, value_width, .. } = state else {
+    let (State::Delta { key_width, value_width, .. } | State::Scan { key_width, value_width, .. }) =
+        state
+    else {
         unreachable!("the builder checked the state");
     };
-    Head { key_width, value_width }
+    Head { key_width, value_width, recalls: matches!(state, State::Delta { .. }) }
 }
 
 impl Plan {
@@ -50,7 +52,7 @@ impl Plan {
             State::Convolution { channels, taps } => {
                 convolution::slot_floats(channels, taps, tentative)
             }
-            State::Delta { value_heads, .. } => {
+            State::Delta { value_heads, .. } | State::Scan { value_heads, .. } => {
                 value_heads * delta::slot_floats(delta_head(state), tentative)
             }
         };
@@ -110,7 +112,13 @@ impl Plan {
             Op::Route(op) => experts::route_scratch(op),
             Op::CausalConvolution(op) => convolution::scratch(op),
             Op::GatedDelta(op) => delta::scratch(delta_head(network.states[op.state.index()])),
+            Op::SelectiveScan(op) => delta::scratch(delta_head(network.states[op.state.index()])),
+            Op::IndexScores(op) => op.query.width,
+            Op::SelectGroups(op) => op.scores.width,
             Op::Embed(_)
+            | Op::EmbedNgrams(_)
+            | Op::MergeStreams(_)
+            | Op::SpreadStreams(_)
             | Op::Elementwise(_)
             | Op::Combine(_)
             | Op::GatherRows(_)

@@ -6,9 +6,7 @@ use crate::memory::Region;
 use crate::ops::Pass;
 use crate::threads::Threads;
 use kiln_program::op::{Attention, ExpertLinear, Op};
-use kiln_program::{
-    Matrix, Network, Node, OpProfile, PAGE_TOKENS, Peak, Result, State, StateId, Value,
-};
+use kiln_program::{Matrix, Network, Node, OpProfile, PAGE_TOKENS, Peak, Result, StateId, Value};
 use std::collections::{BTreeMap, HashSet};
 use std::hint::black_box;
 use std::time::Instant;
@@ -39,12 +37,7 @@ impl Profile {
         let bytes = matrices.iter().map(|matrix| matrix.bytes() as usize).sum();
         let weights: usize = matrices.iter().map(|matrix| matrix.rows() * matrix.columns()).sum();
         let state_work = |state: StateId, flops_for_each: usize| {
-            let floats = match network.states[state.index()] {
-                State::Convolution { channels, taps } => channels * (taps - 1),
-                State::Delta { value_heads, key_width, value_width, .. } => {
-                    value_heads * key_width * value_width
-                }
-            };
+            let floats = network.states[state.index()].floats();
             let bytes = pass.step.sequences.len() * floats * size_of::<f32>();
             Work { bytes, flops: outputs * floats * flops_for_each }
         };
@@ -57,6 +50,12 @@ impl Profile {
             Op::Attention(op) => attention_work(pass, op, &caches[op.cache.index()]),
             Op::CausalConvolution(op) => state_work(op.state, 2),
             Op::GatedDelta(op) => state_work(op.state, 7),
+            Op::SelectiveScan(op) => state_work(op.state, 5),
+            Op::IndexScores(op) => {
+                let groups = pass.step.sequences.iter().map(|it| it.rows.len() * it.length());
+                let groups = groups.sum::<usize>() / op.group;
+                Work { bytes: 2 * groups * op.key.width, flops: 2 * groups * op.query.width }
+            }
             _ => Work::default(),
         };
         let values = node.op.inputs().into_iter().chain(node.output);
@@ -100,8 +99,9 @@ fn attention_work(pass: &Pass, op: &Attention, cache: &PagedCache) -> Work {
     for sequence in &pass.step.sequences {
         let visible = |row| sequence.visible(row, layout.pool, op.visibility);
         let tokens = visible(sequence.rows.end - 1).end - visible(sequence.rows.start).start;
-        let pairs: usize = sequence.rows.clone().map(|row| visible(row).len()).sum();
-        work.bytes += tokens * layout.page_bytes() / PAGE_TOKENS;
+        let most = op.selection.map_or(usize::MAX, |selection| selection.most_tokens());
+        let pairs: usize = sequence.rows.clone().map(|row| visible(row).len().min(most)).sum();
+        work.bytes += tokens.min(pairs) * layout.page_bytes() / PAGE_TOKENS;
         work.flops += 2 * pairs * heads * (layout.shape.key_width + layout.shape.value_width());
     }
     work

@@ -123,7 +123,7 @@ fn is_whole() -> bool {
 }
 
 {# Tokens outside the range are clamped into it, so that no stale page is ever read. #}
-{% macro token_of(first, index) %}clamp({{ first }} + {{ index }} % BLOCK, range.x, range.y - 1u){% endmacro %}
+{% macro token_of(first, index) %}cached_token(clamp({{ first }} + {{ index }} % BLOCK, range.x, range.y - 1u)){% endmacro %}
 
 {# A block's pages are looked up one block ahead, so that no fetch waits for them. #}
 {% macro look_up(first) %}
@@ -186,7 +186,7 @@ fn is_whole() -> bool {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) in_slice: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let group = group_of(in_slice);
-    let sequence = nth_sequence(group.z);
+    let sequence = walked_sequence(group.z);
     let cache_head = group.y;
     let split = group.x % args.splits;
     let all_queries = sequence.rows * GROUP;

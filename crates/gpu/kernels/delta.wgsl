@@ -41,7 +41,7 @@ fn stage(sequence: Sequence, token: u32, place: u32, group: vec3<u32>, lane: u32
         values[place * COLUMNS + own] = value_of(sequence, token, head * VALUE_WIDTH + column);
 {% if gate %}
         let gating = gate_at(row_of(sequence, token), head * VALUE_WIDTH + column);
-        gains[place * COLUMNS + own] = gating * sigmoid(gating){{ " * weight_at(column)" if weight else "" }};
+        gains[place * COLUMNS + own] = activate(gating){{ " * weight_at(column)" if weight else "" }};
 {% endif %}
     }
     rates[place] = rates_of(given, head);

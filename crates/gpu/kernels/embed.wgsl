@@ -1,7 +1,10 @@
 // Looks up a row of a table, one run for each thread. Entries of another binding are left to it.
-// Grid: runs, rows.
+// Grid: runs, rows, heads of n-grams.
 {% include "include/step.wgsl" %}
 {% include "include/weights.wgsl" %}
+{% if hashing %}
+{% include "include/ngrams.wgsl" %}
+{% endif %}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
@@ -10,6 +13,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if entry >= PICKED {
         entry = picked[entry - PICKED];
     }
+{% elif hashing %}
+    let entry = ngram_entry(id.y, id.z);
 {% else %}
     let entry = row_position(id.y, args.axis);
 {% endif %}
@@ -21,8 +26,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     var levels = array({% for quad in range(8) %}levels{{ quad }}(run), {% endfor %});
     for (var index = 0u; index < trips(32u); index++) {
         let column = id.x * 32u + index;
-        if column < args.output_stride {
-            output[id.y * args.output_stride + column] = args.scale * (levels[index / 4u][index % 4u] * line.x + line.y);
+        if column < args.width {
+            output[id.y * args.output_stride + id.z * args.width + column] = args.scale * (levels[index / 4u][index % 4u] * line.x + line.y);
         }
     }
 }

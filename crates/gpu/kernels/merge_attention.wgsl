@@ -16,7 +16,7 @@ var<workgroup> team_results: array<f32, TEAMS * WIDTH>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let sequence = nth_sequence(group.z);
+    let sequence = walked_sequence(group.z);
     if group.y >= sequence.rows {
         return;
     }

@@ -17,8 +17,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let index = min(turn * THREADS + thread, args.group - 1u);
         inputs[turn] = input_at(row, first + index);
         sum += select(0.0, inputs[turn], turn * THREADS + thread < args.group);
-        let gating = {{ "gate_at(row, first + index) * sigmoid(gate_at(row, first + index))" if gate else "1.0" }};
-        gains[turn] = gating{% if weight %} * weight_at(index){% endif %};
+        let gating = {{ "activate(gate_at(row, first + index))" if gate else "1.0" }};
+        gains[turn] = gating{% if weight %} * weight_at({% if whole_weight %}first + {% endif %}index){% endif %};
         offsets[turn] = {{ "gating * bias_at(index)" if bias else "0.0" }}{% if residual %} + residual_at(row, first + index){% endif %};
     }
     let mean = {{ "workgroup_sum(sum, thread) / f32(args.group)" if centred else "0.0" }};

@@ -102,7 +102,7 @@ fn finish_query(sequence: Sequence, own_row: u32, head: u32, split: u32, query: 
 {# Tokens outside the range are clamped into it, so that no stale page is ever read. #}
 {% macro locate(first) %}
 {% call(_) repeat("turn", key_turns) %}
-    starts[turn] = cache_start(pages, cache_head, clamp({{ first }} + turn * ACROSS + lane % ACROSS, range.x, range.y - 1u));
+    starts[turn] = cache_start(pages, cache_head, cached_token(clamp({{ first }} + turn * ACROSS + lane % ACROSS, range.x, range.y - 1u)));
 {% endcall %}
 {% endmacro %}
 
@@ -130,7 +130,7 @@ fn main(
     @builtin(subgroup_invocation_id) subgroup_lane: u32,
 ) {
     let group = group_of(in_slice);
-    let sequence = nth_sequence(group.z);
+    let sequence = walked_sequence(group.z);
     let cache_head = group.y;
     let split = group.x % args.splits;
     let own_row = group.x / args.splits / QUERY_BLOCKS;

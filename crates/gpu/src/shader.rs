@@ -22,7 +22,8 @@ pub const SOURCES: &[(&str, &str)] = &sources! {
     "include/matvec_rows" "include/prelude" "include/reduce" "include/step" "include/tiles"
     "include/visibility" "include/weights" "matmul" "matvec" "merge_attention" "norm" "pack"
     "peak_copy" "peak_multiply" "pick" "route" "row_attention" "save_tentative" "splice_media"
-    "store_kv" "store_media" "tally"
+    "store_kv" "store_media" "tally" "scan" "store_index" "index_scores" "select_groups"
+    "include/index" "include/ngrams" "merge_streams" "spread_streams"
 };
 
 /// Known when a kernel is compiled. Templates see it by name; WGSL sees numbers in upper case.

@@ -109,6 +109,7 @@ impl Tables {
             match &node.op {
                 Op::StoreKv(op) => use_cache(op.cache),
                 Op::Attention(op) => use_cache(op.cache),
+                Op::IndexScores(op) => use_cache(op.cache),
                 Op::GatherRows(op) => use_table(op.table, op.space, op.taps),
                 Op::StoreMedia(op) => use_table(op.table, program.buffer(op.input).space, 1),
                 _ => {}

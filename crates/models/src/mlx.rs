@@ -11,8 +11,8 @@ use kiln_checkpoint::{Config, Result};
 /// form of the last.
 const FLOAT_MODULES: [&str; 5] =
     ["vision_tower.", "vision_model.", "embed_vision.", "connector.", "audio_tower.conv_out."];
-const ROUTERS: [&str; 5] =
-    [".gate", ".gate.proj", ".shared_expert_gate", ".router", ".router.proj"];
+const ROUTERS: [&str; 6] =
+    [".gate", ".gate.proj", ".shared_expert_gate", ".router", ".router.proj", ".router.layer"];
 
 pub fn precision(decoder: Option<&Config>, tensor: &str) -> Precision {
     if FLOAT_MODULES.iter().any(|module| tensor.starts_with(module)) {
@@ -52,6 +52,14 @@ pub fn respell(export: &mut Export, top: &Config, decoder: Option<&Config>) -> R
         let entries = export.shape("embed_tokens.weight").map(|shape| shape[0]);
         export.set(top, "vocab_size", entries);
     }
+    if let Some(limits) = decoder.optional::<Vec<f64>>("time_step_limit")? {
+        // As plain numbers, which transformers does not save an infinity as.
+        export.set(
+            decoder,
+            "time_step_limit",
+            Vec::from_iter(limits.iter().map(|it| it.min(1e30))),
+        );
+    }
     match model_type.trim_end_matches("_text") {
         "gemma3" => {
             set_interval(export, decoder, "sliding_window_pattern")?;
@@ -69,6 +77,16 @@ pub fn respell(export: &mut Export, top: &Config, decoder: Option<&Config>) -> R
         }
         "qwen3_moe" | "qwen3_vl_moe" if decoder.has("num_local_experts") => {
             export.set(decoder, "num_experts", decoder.size("num_local_experts")?);
+        }
+        "granitemoehybrid" => {
+            let kinds: Vec<String> = decoder.optional("layer_types")?.unwrap_or_default();
+            let older = |kind: &String| {
+                if kind == FULL || kind == "attention" { "attention" } else { "mamba" }
+            };
+            export.set(decoder, "layer_types", Vec::from_iter(kinds.iter().map(older)));
+            if !decoder.has("position_embedding_type") {
+                export.set(decoder, "position_embedding_type", "nope");
+            }
         }
         // mlx-lm knows Qwen3.5 only by the wrapper's `model_type`, even where there is no wrapper.
         wrapper @ ("qwen3_next" | "qwen3_5" | "qwen3_5_moe") => {

@@ -10,6 +10,10 @@ pub enum Activation {
     Sigmoid,
     /// `ln(1 + e^x)`.
     Softplus,
+    /// `max(x, 0)²`.
+    ReluSquared,
+    /// `sign(x) * sqrt(max(|x|, 1e-6))`.
+    SignedRoot,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
     Clamp {
@@ -35,6 +39,9 @@ impl Activation {
             }
             Self::Sigmoid => sigmoid(x),
             Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
+            Self::ReluSquared => x.max(0.0) * x.max(0.0),
+            Self::SignedRoot if x == 0.0 => 0.0,
+            Self::SignedRoot => x.abs().max(1e-6).sqrt().copysign(x),
             Self::SoftCap(cap) => cap * (x / cap).tanh(),
             Self::Clamp { min, max } => x.max(min).min(max),
             Self::ClampedSwish { alpha, limit } => x.min(limit) * sigmoid(alpha * x.min(limit)),

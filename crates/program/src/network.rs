@@ -101,6 +101,8 @@ pub enum CachedValue {
     Separate,
     /// The first so many numbers of the key, stored once: MLA's latent.
     KeyPrefix(usize),
+    /// An indexer's cache has only keys.
+    Absent,
 }
 
 impl Cache {
@@ -108,6 +110,7 @@ impl Cache {
         match self.value {
             CachedValue::Separate => self.key_width,
             CachedValue::KeyPrefix(width) => width,
+            CachedValue::Absent => 0,
         }
     }
 }
@@ -120,6 +123,33 @@ pub enum State {
     Convolution { channels: usize, taps: usize },
     /// A `[key_width, value_width]` matrix for each value head.
     Delta { key_heads: usize, value_heads: usize, key_width: usize, value_width: usize },
+    /// The same, for a selective scan.
+    Scan { key_heads: usize, value_heads: usize, key_width: usize, value_width: usize },
+}
+
+impl State {
+    pub fn floats(&self) -> usize {
+        match *self {
+            Self::Convolution { channels, taps } => channels * (taps - 1),
+            Self::Delta { value_heads, key_width, value_width, .. }
+            | Self::Scan { value_heads, key_width, value_width, .. } => {
+                value_heads * key_width * value_width
+            }
+        }
+    }
+
+    /// The inputs of a row that its replay needs.
+    pub fn input_floats(&self) -> usize {
+        match *self {
+            Self::Convolution { channels, .. } => channels,
+            Self::Delta { key_heads, value_heads, key_width, value_width } => {
+                2 * key_heads * key_width + value_heads * (value_width + 2)
+            }
+            Self::Scan { key_heads, value_heads, key_width, value_width } => {
+                2 * key_heads * key_width + value_heads * (value_width + 1)
+            }
+        }
+    }
 }
 
 impl Network {

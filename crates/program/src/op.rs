@@ -1,5 +1,11 @@
 //! The ops. Each doc comment gives the formula, and the reference backend spells it out.
 
+mod sparse;
+mod streams;
+
+pub use sparse::{IndexScores, SelectGroups, Selection};
+pub use streams::{EmbedNgrams, MergeStreams, SpreadStreams};
+
 use crate::{Activation, CacheId, Matrix, Space, StateId, Value, Vector};
 use std::sync::Arc;
 
@@ -28,7 +34,8 @@ macro_rules! ops {
 
 ops! {
     Embed Norm Linear Elementwise StoreKv Attention HeadLinear Route ExpertLinear Combine
-    CausalConvolution GatedDelta GatherRows StoreMedia SpliceMedia
+    CausalConvolution GatedDelta SelectiveScan IndexScores SelectGroups MergeStreams SpreadStreams
+    EmbedNgrams GatherRows StoreMedia SpliceMedia
 }
 
 /// `scale * table[index]`.
@@ -47,17 +54,19 @@ pub enum EmbedIndex {
 }
 
 /// Normalises each run of `group` columns on its own:
-/// `scale * (residual + silu(gate) * (normalised * weight + bias))`.
+/// `scale * (residual + gating(gate) * (normalised * weight + bias))`.
 #[derive(Clone, Debug)]
 pub struct Norm {
     pub input: Value,
     pub kind: NormKind,
     pub group: usize,
     pub eps: f32,
-    /// `group` long, as is `bias`.
+    /// `group` long, or as long as a row.
     pub weight: Option<Vector>,
+    /// `group` long.
     pub bias: Option<Vector>,
     pub gate: Option<Value>,
+    pub gating: Activation,
     pub residual: Option<Value>,
     pub scale: f32,
 }
@@ -81,9 +90,16 @@ impl Norm {
             weight: weight.into(),
             bias: None,
             gate: None,
+            gating: Activation::Silu,
             residual: None,
             scale: 1.0,
         }
+    }
+
+    /// From one group's weights to the next's. It is 0 if they share them.
+    pub fn weight_step(&self) -> usize {
+        let shared = self.weight.as_ref().is_none_or(|weight| weight.len() == self.group);
+        if shared { 0 } else { self.group }
     }
 }
 
@@ -207,6 +223,8 @@ pub struct Attention {
     pub sinks: Option<Vector>,
     /// The output is multiplied by its sigmoid.
     pub gate: Option<Value>,
+    /// Narrows a causal view of a whole sequence.
+    pub selection: Option<Selection>,
 }
 
 impl Attention {
@@ -222,6 +240,7 @@ impl Attention {
             soft_cap: None,
             sinks: None,
             gate: None,
+            selection: None,
         }
     }
 }
@@ -374,6 +393,38 @@ pub struct GatedDelta {
     pub tiled: bool,
 }
 
+/// Mamba-2's state-space layer. Consecutive heads share a `key` and a `query`, which the paper
+/// calls B and C. For each token and head:
+///
+/// ```text
+/// Δ = clamp(softplus(step + step_bias), step_range)
+/// S = exp(-decay_rate * Δ) * S + key ⊗ (Δ * value)
+/// output = (queryᵀS + skip * value) * silu(gate)
+/// ```
+#[derive(Clone, Debug)]
+pub struct SelectiveScan {
+    pub state: StateId,
+    pub query: Value,
+    pub key: Value,
+    pub value: Value,
+    /// As wide as `value`.
+    pub gate: Value,
+    /// This and the vectors have one number for each head.
+    pub step: Value,
+    pub step_bias: Vector,
+    pub decay_rate: Vector,
+    pub skip: Vector,
+    pub step_range: [f32; 2],
+}
+
+impl SelectiveScan {
+    /// Δ.
+    pub fn step_size(&self, head: usize, step: f32) -> f32 {
+        let [least, most] = self.step_range;
+        Activation::Softplus.apply(step + self.step_bias[head]).max(least).min(most)
+    }
+}
+
 /// Makes each row of `space` from `taps` rows of `input`, which a table names;
 /// [`crate::NO_ROW`] gives zeros. With a linear, this is a convolution or a patch merger.
 #[derive(Clone, Debug)]
@@ -435,7 +486,9 @@ impl Op {
                 Operand::Add(other) | Operand::Multiply(other) => vec![op.input, other],
             },
             Self::StoreKv(op) => all(&[Some(op.key), op.value]),
-            Self::Attention(op) => all(&[Some(op.query), op.gate]),
+            Self::Attention(op) => {
+                all(&[Some(op.query), op.gate, op.selection.map(|it| it.groups)])
+            }
             Self::HeadLinear(op) => vec![op.input],
             Self::Route(op) => all(&[Some(op.logits), op.shared_gate()]),
             Self::ExpertLinear(op) => vec![op.input, op.routing],
@@ -444,6 +497,12 @@ impl Op {
             }
             Self::CausalConvolution(op) => vec![op.input],
             Self::GatedDelta(op) => vec![op.query, op.key, op.value, op.decay, op.beta],
+            Self::SelectiveScan(op) => vec![op.query, op.key, op.value, op.gate, op.step],
+            Self::IndexScores(op) => vec![op.query, op.key],
+            Self::SelectGroups(op) => vec![op.scores],
+            Self::MergeStreams(op) => vec![op.input, op.weights],
+            Self::SpreadStreams(op) => all(&[Some(op.input), op.gates, op.residual]),
+            Self::EmbedNgrams(op) => vec![op.tokens],
             Self::GatherRows(op) => vec![op.input],
             Self::StoreMedia(op) => vec![op.input],
             Self::SpliceMedia(op) => vec![op.input],
@@ -456,7 +515,35 @@ impl Op {
             Self::Linear(op) => op.projection.matrices().collect(),
             Self::ExpertLinear(op) => op.projection.matrices().collect(),
             Self::HeadLinear(op) => vec![&op.weight],
+            Self::EmbedNgrams(op) => vec![&op.table],
             _ => Vec::new(),
+        }
+    }
+
+    /// The state that it keeps in a sequence's slot.
+    pub fn state(&self) -> Option<StateId> {
+        match self {
+            Self::CausalConvolution(op) => Some(op.state),
+            Self::GatedDelta(op) => Some(op.state),
+            Self::SelectiveScan(op) => Some(op.state),
+            Self::Embed(_)
+            | Self::Norm(_)
+            | Self::Linear(_)
+            | Self::Elementwise(_)
+            | Self::StoreKv(_)
+            | Self::Attention(_)
+            | Self::HeadLinear(_)
+            | Self::Route(_)
+            | Self::ExpertLinear(_)
+            | Self::Combine(_)
+            | Self::IndexScores(_)
+            | Self::SelectGroups(_)
+            | Self::MergeStreams(_)
+            | Self::SpreadStreams(_)
+            | Self::EmbedNgrams(_)
+            | Self::GatherRows(_)
+            | Self::StoreMedia(_)
+            | Self::SpliceMedia(_) => None,
         }
     }
 }

@@ -63,7 +63,7 @@ pub struct Codec {
 }
 
 impl KvFormat {
-    /// `None` if that cache stays in f16, as those that encoders write do.
+    /// `None` if that cache stays in f16, as an indexer's and those that encoders write do.
     pub fn codec(self, cache: &Cache, pool: Pool) -> Option<Codec> {
         let (Self::Turbo { key_bits, value_bits }, Pool::Full | Pool::Window(_)) = (self, pool)
         else {
@@ -74,6 +74,7 @@ impl KvFormat {
             CachedValue::Separate => {
                 Some(Codec { key_bits, value_bits, width, block: 1 << width.trailing_zeros() })
             }
+            CachedValue::Absent => None,
             // The latent is a key too, so it gets 8 bits; and no block may cross its end.
             CachedValue::KeyPrefix(latent) => latent.is_multiple_of(GROUP).then(|| {
                 let block = 1 << (width | latent).trailing_zeros();

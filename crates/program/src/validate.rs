@@ -82,11 +82,12 @@ impl Check<'_> {
                     page_uses.push(page_use);
                 }
             };
+            uses_slots |= node.op.state().is_some();
             match &node.op {
                 Op::Embed(op) => self.embedding(op.index, op.table.rows())?,
                 Op::StoreKv(op) => use_pages(op.cache, None),
                 Op::Attention(op) => use_pages(op.cache, Some(op.visibility)),
-                Op::CausalConvolution(_) | Op::GatedDelta(_) => uses_slots = true,
+                Op::IndexScores(op) => use_pages(op.cache, Some(Visibility::Causal)),
                 Op::GatherRows(op) => {
                     let sources = step.rows(self.program.buffer(op.input).space);
                     rows_within(self.table(op.table)?, step.rows(op.space) * op.taps, sources)?;

@@ -403,3 +403,83 @@ def mistral3(r: Random) -> Case:
     vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
     config = wrapper("mistral3", ministral3(r).config, vision)
     return Case("Mistral3ForConditionalGeneration", config)
+
+
+def mamba_sizes(r: Random) -> tuple[int, list[float]]:
+    """A state's width, and limits to its time steps that some of them pass."""
+    return r.choice([32, 48]), [0.2, 1.5]
+
+
+@case
+def nemotron_h(r: Random) -> Case:
+    config = decoder(r, "nemotron_h", "rms_norm_eps", tie_word_embeddings=False)
+    config |= {"hybrid_override_pattern": "ME*-ME", "num_hidden_layers": 6}
+    config |= {"mamba_num_heads": 8, "mamba_head_dim": r.choice([16, 32]), "n_groups": 2}
+    config["ssm_state_size"], config["time_step_limit"] = mamba_sizes(r)
+    config |= {"conv_kernel": 4, "use_conv_bias": True, "layer_norm_epsilon": 1e-4}
+    config |= dict.fromkeys(["attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"], False)
+    config |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_shared_experts": 1}
+    config |= {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128}
+    config |= {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+    return Case("NemotronHForCausalLM", config)
+
+
+@case
+def nemotron_h_latent(r: Random) -> Case:
+    """With experts in a narrower space, as Nemotron 3 Super has, and with every bias."""
+    config: Config = nemotron_h(r).config
+    config |= {"hidden_size": 128, "moe_latent_size": 64, "n_group": 2}
+    config |= dict.fromkeys(["mamba_proj_bias", "mlp_bias", "use_bias"], True)
+    del config["time_step_limit"]
+    return Case("NemotronHForCausalLM", config, "resaved")
+
+
+@case
+def granitemoehybrid(r: Random) -> Case:
+    config: Config = granite(r).config
+    config |= {"model_type": "granitemoehybrid", "num_hidden_layers": 3, "intermediate_size": 64}
+    config |= {"layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope"}
+    config |= {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_expand": 2, "mamba_n_groups": 1}
+    config["mamba_d_state"], config["time_step_limit"] = mamba_sizes(r)
+    config |= {"mamba_d_conv": 4, "mamba_conv_bias": True, "mamba_proj_bias": False}
+    config |= {"num_local_experts": 6, "num_experts_per_tok": 2, "shared_intermediate_size": 128}
+    return Case("GraniteMoeHybridForCausalLM", config)
+
+
+@case
+def granitemoehybrid_dense(r: Random) -> Case:
+    config: Config = granitemoehybrid(r).config
+    config |= {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 128}
+    return Case("GraniteMoeHybridForCausalLM", config | {"position_embedding_type": "rope"})
+
+
+def qwen4_decoder(r: Random, model_type: str, **fields: Any) -> Config:
+    """Its indexer drops tokens past the 32nd. With so many heads, no two scores tie at zero."""
+    config = qwen3_5_decoder(r, model_type, hc_count=r.choice([2, 4]), hc_lowrank=64, **fields)
+    config |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+    return config | {"indexer_budget": 32, "indexer_compress_ratio": 4}
+
+
+@case
+def qwen4(r: Random) -> Case:
+    return Case("Qwen4ForCausalLM", qwen4_decoder(r, "qwen4_text"), "resaved")
+
+
+def qwen4_mixture(r: Random, model_type: str, **fields: Any) -> Config:
+    text = qwen4_decoder(r, f"{model_type}_text", **qwen_experts(r))
+    text |= {"shared_expert_intermediate_size": 64, "output_gate_type": "sigmoid"} | fields
+    vision = qwen3_5_moe(r).config["vision_config"] | {"out_hidden_size": text["hidden_size"]}
+    return wrapper(model_type, text, vision)
+
+
+@case
+def qwen4_moe(r: Random) -> Case:
+    config = qwen4_mixture(r, "qwen4_moe", indexer_compress_ratio=2)
+    return Case("Qwen4MoeForConditionalGeneration", config, "fused")
+
+
+@case
+def qwen4_exp(r: Random) -> Case:
+    ngrams: Config = {"ple_layer_ids": [1, 3], "ple_embed_dim": 256, "heads_per_ngram": 2}
+    ngrams |= {"ngram_vocab_size_base": 100, "split_ngram_parts": 4}
+    return Case("Qwen4ExpForConditionalGeneration", qwen4_mixture(r, "qwen4_exp", **ngrams))

@@ -23,7 +23,9 @@ import convert_hf_to_gguf  # noqa: E402
 from . import cases, checkpoints  # noqa: E402
 
 # GGUF has no key for Qwen's windows, and the converter makes every LFM3's RoPE proportional.
-CASES = [name for name in cases.CASES if name not in ("qwen3_windowed", "lfm3_plain")]
+# Of Qwen4 it knows only `qwen4_exp`.
+LEFT_OUT = ("qwen3_windowed", "lfm3_plain", "qwen4", "qwen4_moe")
+CASES = [name for name in cases.CASES if name not in LEFT_OUT]
 NORMAL, CONTROL = 1, 3
 # Gemma 4's vocabulary is of raw text, and has its own words around an image.
 IN_GEMMA4 = {"Ġ": "▁", "Ċ": "\n", "<|image_pad|>": "<|image|>"}
@@ -46,6 +48,13 @@ def as_gguf_can_say(case: cases.Case) -> cases.Case:
             text["moe_router_logit_softcapping"] = 0.0
         case "lfm2":
             text["conv_bias"] = False
+        case "nemotron_h" | "granitemoehybrid":
+            text.pop("time_step_limit", None)
+            text |= {"position_embedding_type": "nope", "norm_eps": 1e-4}
+            case.layout = "published"
+        case "qwen4_exp_text":
+            text["ple_layer_ids"] = [3]
+            text["layer_types"] = ["linear_attention", "full_attention", "linear_attention"]
         case "gemma3_text":
             text |= {"query_pre_attn_scalar": text["head_dim"], "num_hidden_layers": 6}
             text["sliding_window_pattern"] = 6
@@ -77,7 +86,7 @@ def add_draft_layer(folder: Path) -> None:
     """The converter insists on the multi-token prediction layer that Qwen's hybrids publish."""
     config, tensors = checkpoints.read_config(folder), load_file(folder / "model.safetensors")
     text = config.get("text_config", config)
-    if "linear_num_key_heads" not in text or "mtp.fc.weight" in tensors:
+    if "linear_num_key_heads" not in text or "hc_count" in text or "mtp.fc.weight" in tensors:
         return
     width = text["hidden_size"]
     for name, tensor in list(tensors.items()):
@@ -123,6 +132,8 @@ def convert(folder: Path, file: Path, *flags: str) -> Path:
 
     add_draft_layer(folder)
     arguments = ["convert", str(folder), "--outfile", str(file), "--outtype", "f32", *flags]
+    if checkpoints.read_config(folder)["model_type"] == "qwen4_exp":
+        arguments.append("--no-mtp")
     with (
         patch.object(convert_hf_to_gguf, "get_model_class", with_our_vocabulary),
         # Mistral 3's class hands all of its work to a subclass of this one.

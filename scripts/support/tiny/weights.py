@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from .cases import Config
 
@@ -55,9 +55,11 @@ def matrix_deviation(name: str, inputs: int, model_type: str) -> float:
     gain = 1.0
     if any(part in name for part in (".q_proj", ".k_proj", ".qkv_proj", ".q_b_proj")):
         gain = 1.3
+    elif ".ngram_embedding." in name:
+        return 0.1
     elif ".out_proj" in name:
         gain = 0.4  # recurrent layers amplify rounding
-    elif re.search(r"\.(experts\.|switch_).*(down_proj|w2)", name):
+    elif re.search(r"\.(experts\.|switch_).*(down_proj|w2|fc2)|moe\.output_linear", name):
         gain = 0.05 if model_type == "gpt_oss" else 0.3
     elif model_type == "gpt_oss" and ".experts." in name:
         gain = 4.0  # so that the gate reaches its clamp
@@ -79,7 +81,9 @@ def vector_spread(name: str, config: Config) -> tuple[float, float]:
     unconverted = "quantization" not in config and "linear_attn" not in name
     is_hybrid = family.startswith(("qwen3_5", "qwen3_next"))
     offset = 1.0 if family.startswith(("gemma2", "gemma3")) or (is_hybrid and unconverted) else 0.0
-    if name.endswith(("model.norm.weight", "embedding_norm.weight")):
+    if family.startswith("qwen4") and "linear_attn" not in name:
+        offset = 1.0
+    if name.endswith(("model.norm.weight", "embedding_norm.weight", "mixer.hc_norm.weight")):
         return 0.0 - offset, 1.0  # without mixed signs, a tied model only repeats its input
     return gain - offset, 0.2 * gain
 
@@ -116,14 +120,18 @@ def recipe_for(name: str, dtype: str, shape: list[int], config: Config) -> Recip
 
 
 def read_recipes(folder: Path) -> dict[str, Recipe]:
-    """A recipe for each tensor that the checkpoint has."""
+    """A recipe for each tensor that the checkpoint has, but for tables of whole numbers."""
     config = json.loads((folder / "config.json").read_text())
     with safe_open(folder / "model.safetensors", "pt") as file:
         names = file.keys()
         stored = {name: file.get_slice(name) for name in names}
+        stored = {name: part for name, part in stored.items() if part.get_dtype() != "I64"}
         return {n: recipe_for(n, s.get_dtype(), s.get_shape(), config) for n, s in stored.items()}
 
 
 def write(folder: Path, recipes: dict[str, Recipe], salt: str = "") -> None:
     tensors = {name: tensor(salt + name, recipe) for name, recipe in recipes.items()}
+    if (folder / "model.safetensors").exists():
+        stored = load_file(folder / "model.safetensors")
+        tensors |= {name: it.clone() for name, it in stored.items() if it.dtype == torch.int64}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -128,7 +128,7 @@ fn entries(
 ) -> Result<Vec<Entry>> {
     let float_of = |tensor: &Loaded| match &tensor.content {
         Content::Vector(_, float) => *float,
-        Content::Matrix(_) | Content::Floats(_) => None,
+        Content::Matrix(_) | Content::Floats(_) | Content::Integers(_) => None,
     };
     let usual_float = tensors.values().find_map(float_of).unwrap_or(FloatType::Bf16);
     let (mut entries, mut fitting, mut misfits) = (Vec::new(), 0, 0);
@@ -137,6 +137,10 @@ fn entries(
             Content::Vector(vector, float) => {
                 let source = Matrix::from_f32(name, [1, vector.len()], vector.to_vec())?;
                 (source, Format::Float(float.unwrap_or(usual_float)))
+            }
+            Content::Integers(numbers) => {
+                entries.push(Entry::of_integers(name, numbers)?);
+                continue;
             }
             Content::Floats(matrix) => (matrix.clone(), matrix.format()),
             Content::Matrix(matrix) => {
@@ -148,7 +152,13 @@ fn entries(
                 (matrix.clone(), format.unwrap_or(matrix.format()))
             }
         };
-        entries.push(Entry { name: name.clone(), shape: shape.clone(), source, format });
+        entries.push(Entry {
+            name: name.clone(),
+            shape: shape.clone(),
+            source,
+            format,
+            is_integers: false,
+        });
     }
     let advice = "not a multiple of the group size; try a smaller one";
     if fitting == 0 {
@@ -235,6 +245,7 @@ mod tests {
             shape: vec![floats],
             source: Matrix::from_f32("a", [1, floats], vec![0.0; floats]).unwrap(),
             format: Format::Float(FloatType::F32),
+            is_integers: false,
         };
         let entries = [3, 7, 1, 25, 4, 4].map(entry);
         let counts: Vec<_> = split(&entries, 40).iter().map(|shard| shard.len()).collect();

@@ -4,7 +4,8 @@ use super::encode::encode;
 use crate::Result;
 use crate::error::AtPath;
 use crate::weights::plane_layout;
-use kiln_program::{Format, Matrix, Plane};
+use kiln_program::{FloatType, Format, Matrix, Plane};
+use safetensors::Dtype;
 use serde_json::json;
 use std::fs::File;
 use std::ops::Range;
@@ -20,9 +21,28 @@ pub(super) struct Entry {
     pub shape: Vec<usize>,
     pub source: Matrix,
     pub format: Format,
+    /// Whether the bytes are 64-bit integers, each in the place of two f32.
+    pub is_integers: bool,
 }
 
 impl Entry {
+    pub fn of_integers(name: &str, numbers: &[usize]) -> Result<Self> {
+        let bytes: Vec<_> = numbers.iter().flat_map(|&it| (it as u64).to_le_bytes()).collect();
+        let read = move |_, _, out: &mut [u8]| {
+            out.copy_from_slice(&bytes);
+            Ok(())
+        };
+        let format = Format::Float(FloatType::F32);
+        let source = Matrix::new(name, [1, 2 * numbers.len()], format, read)?;
+        Ok(Self {
+            name: name.into(),
+            shape: vec![numbers.len()],
+            source,
+            format,
+            is_integers: true,
+        })
+    }
+
     /// The name without `.weight`.
     pub fn module(&self) -> &str {
         self.name.strip_suffix(".weight").unwrap_or(&self.name)
@@ -95,7 +115,9 @@ fn lay_out(entries: &[Entry]) -> (Vec<u8>, Vec<[u64; 3]>) {
     let mut tensors = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
         for (name, plane) in entry.tensors() {
-            tensors.push((plane_layout(entry.format, plane, &entry.shape), name, index, plane));
+            let (dtype, shape) = plane_layout(entry.format, plane, &entry.shape);
+            let dtype = if entry.is_integers { Dtype::I64 } else { dtype };
+            tensors.push(((dtype, shape), name, index, plane));
         }
     }
     // With the widest types first, every tensor is aligned, and the format allows no padding.

@@ -41,6 +41,7 @@ pub(crate) enum Content {
     Floats(Matrix),
     /// With the type that it was stored in, if it was stored under that name.
     Vector(Vector, Option<FloatType>),
+    Integers(Vec<usize>),
 }
 
 #[derive(Debug, Default)]
@@ -207,6 +208,10 @@ impl<'a> Weights<'a> {
     pub fn define_vector(&self, name: &str, shape: &[usize], vector: &Vector) {
         let float = self.find(name).and_then(|entry| entry.stored().ok()?.float_type().ok());
         self.define(name, shape, Content::Vector(vector.clone(), float));
+    }
+
+    pub fn define_integers(&self, name: &str, numbers: Vec<usize>) {
+        self.define(name, &[numbers.len()], Content::Integers(numbers));
     }
 
     /// The canonical tensors that were read so far, under any prefix.

@@ -3,7 +3,9 @@
 use super::Table;
 use crate::rig::{Rig, Span, misaligned, span};
 use crate::{Sensitivity, Size, Trial};
-use kiln_program::op::{Attention, HeadNorm, Rope, Rotation, StoreKv, Visibility};
+use kiln_program::op::{
+    Attention, HeadNorm, Rope, Rotation, SelectGroups, Selection, StoreKv, Visibility,
+};
 use kiln_program::{
     Cache, CachedValue, KvFormat, NetworkBuilder, PAGE_TOKENS, PageId, Pool, Random, Result, Space,
     Step,
@@ -24,6 +26,8 @@ struct Shape {
     normed: bool,
     /// And its gate, as Qwen3.5 has.
     gated: bool,
+    /// The tokens of a group, and how many groups a row selects from how many.
+    sparse: Option<[usize; 3]>,
 }
 
 fn shape(heads: usize, cache_heads: usize, width: usize) -> Shape {
@@ -38,6 +42,7 @@ fn shape(heads: usize, cache_heads: usize, width: usize) -> Shape {
         extras: false,
         normed: false,
         gated: false,
+        sparse: None,
     }
 }
 
@@ -58,8 +63,10 @@ pub fn add(table: &mut Table) {
             Shape { normed: true, .. } => " with norms",
             _ => "",
         };
-        let name =
-            format!("attention {kv_format} {heads}/{cache_heads}x{width} {pool:?} {what}{extras}");
+        let sparse = if shape.sparse.is_some() { "sparse " } else { "" };
+        let name = format!(
+            "attention {kv_format} {heads}/{cache_heads}x{width} {pool:?} {sparse}{what}{extras}"
+        );
         let compressed = kv_format != KvFormat::F16;
         let sensitivity =
             if compressed { Sensitivity::CompressedCache } else { Sensitivity::HalfCache };
@@ -105,18 +112,28 @@ pub fn add(table: &mut Table) {
         add(Size::Huge, "in a crowd", crowd, shape);
     }
     add(Size::Huge, "32768 deep", deep, latent(20, 512));
+
+    let sparse = |sizes, shape| Shape { sparse: Some(sizes), ..shape };
+    add(Size::Small, "mixed", mixed, sparse([4, 9, 40], shape(6, 2, 32)));
+    add(Size::Small, "mixed", mixed, sparse([1, 70, 160], turbo(8, 3, shape(26, 1, 32))));
+    let qwen4 = Shape { heads: 24, ..hybrid };
+    add(Size::Real, "mixed", mixed, sparse([16, 3, 10], qwen4));
+    for shape in [qwen4, turbo(8, 4, qwen4)] {
+        add(Size::Real, "32768 deep", deep, sparse([4, 512, 8200], shape));
+    }
+    add(Size::Huge, "in a crowd", crowd, sparse([4, 200, 300], qwen4));
 }
 
 fn rope(shape: Shape) -> Arc<Rope> {
     let pairs = match shape.value {
         CachedValue::KeyPrefix(_) => 32,
-        CachedValue::Separate if shape.extras => shape.width / 4,
-        CachedValue::Separate => shape.width / 2,
+        _ if shape.extras => shape.width / 4,
+        _ => shape.width / 2,
     };
     let rotation = |pair: usize| {
         let (first, second) = match shape.value {
             CachedValue::KeyPrefix(latent) => (latent + 2 * pair, latent + 2 * pair + 1),
-            CachedValue::Separate => (pair, pair + pairs),
+            _ => (pair, pair + pairs),
         };
         let frequency = 1e4f32.powf(-(pair as f32) / pairs as f32);
         Rotation { first, second, frequency, axis: if shape.extras { pair % 3 } else { 0 } }
@@ -143,10 +160,15 @@ fn rig(shape: Shape) -> Result<Rig> {
     let key_norm = (extras || normed || !separate).then(|| norm(value_width));
     let value_norm = extras.then_some(HeadNorm { width, weight: None, eps: 1e-6 });
     let rope = Some(rope(shape));
+    let selection = shape.sparse.map(|[group, count, candidates]| {
+        let scores = p.input(Space::Step, candidates);
+        p.push(SelectGroups { scores, group, count }).map(|groups| Selection { groups, group })
+    });
+    let selection = selection.transpose()?;
     p.store(StoreKv { cache, key, value, key_norm, value_norm, rope: rope.clone() })?;
     let causal = Attention::causal(cache, query, 2.0 / (width as f32).sqrt());
     let query_norm = normed.then(|| norm(width));
-    let plain = Attention { query_norm, gate: gate.filter(|_| gated), rope, ..causal };
+    let plain = Attention { query_norm, gate: gate.filter(|_| gated), rope, selection, ..causal };
     // With extras, a second layer shares the cache.
     let fancy = extras.then(|| Attention {
         query_norm: Some(norm(width)),

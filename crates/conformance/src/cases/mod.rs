@@ -9,6 +9,8 @@ mod networks;
 mod picks;
 mod recurrent;
 mod rowwise;
+mod sparse;
+mod streams;
 
 use crate::{Case, Sensitivity, Size, Trial};
 use kiln_program::op::Affine;
@@ -22,6 +24,8 @@ pub fn all() -> Vec<Case> {
     picks::add(&mut table);
     experts::add(&mut table);
     recurrent::add(&mut table);
+    sparse::add(&mut table);
+    streams::add(&mut table);
     encoders::add(&mut table);
     networks::add(&mut table);
     benchmarks::add(&mut table);

@@ -1,13 +1,13 @@
-//! Convolutions and the delta rule: ragged batches, snapshots, reused slots and drafts.
+//! Convolutions, the delta rule and the scan: ragged batches, snapshots, reused slots and drafts.
 
 use super::Table;
 use crate::rig::{Rig, misaligned, span};
 use crate::{Sensitivity, Size, Trial};
-use kiln_program::op::{CausalConvolution, GatedDelta, Norm};
+use kiln_program::op::{CausalConvolution, GatedDelta, Norm, SelectiveScan};
 use kiln_program::{Activation, NetworkBuilder, Random, Recurrence, Result, SlotId, Space, State};
 
 pub fn add(table: &mut Table) {
-    for (channels, taps) in [(131, 3), (512, 4)] {
+    for (channels, taps) in [(131, 3), (512, 4), (40, 10)] {
         let name = format!("convolution {channels} x {taps}");
         table.add(name, Size::Small, Sensitivity::Exact, move || convolution(channels, taps));
     }
@@ -27,6 +27,19 @@ pub fn add(table: &mut Table) {
     }
     let tiled = || delta([2, 6], [64, 32], 20, true);
     table.add("delta with tiled heads", Size::Small, Sensitivity::FloatWeights, tiled);
+    for (size, groups, heads, state_width, head_width, prompt) in [
+        (Size::Small, 2, 6, 128, 64, 70),
+        (Size::Small, 3, 3, 20, 14, 20),
+        (Size::Real, 8, 64, 128, 64, 130),
+        (Size::Real, 1, 48, 128, 64, 40),
+        (Size::Real, 1, 4, 256, 80, 40),
+        (Size::Huge, 8, 64, 128, 64, 2048),
+    ] {
+        let name = format!("scan {groups}/{heads} x {state_width}/{head_width} over {prompt}");
+        table.add(name, size, Sensitivity::Exact, move || {
+            scan([groups, heads], [state_width, head_width], prompt)
+        });
+    }
 }
 
 fn convolution(channels: usize, taps: usize) -> Result<Trial> {
@@ -69,8 +82,36 @@ fn delta(heads: [usize; 2], widths: [usize; 2], prompt: usize, tiled: bool) -> R
     let state = p.state(State::Delta { key_heads, value_heads, key_width, value_width });
     let (gate, weight) = (Some(misaligned(p, values)), random.vector(value_width, 1.0, 0.3));
     let norm = Norm::rms(p.push(GatedDelta { state, ..op })?, weight, 1e-6);
-    let output = p.push(Norm { group: value_width, gate, ..norm })?;
+    let gating = if tiled { Activation::Sigmoid } else { Activation::Silu };
+    let output = p.push(Norm { group: value_width, gate, gating, ..norm })?;
     p.keep(output);
+    Ok(history(network, prompt))
+}
+
+fn scan(heads: [usize; 2], widths: [usize; 2], prompt: usize) -> Result<Trial> {
+    let ([key_heads, value_heads], [key_width, value_width]) = (heads, widths);
+    let mut network = NetworkBuilder::default();
+    let p = &mut network.decoder();
+    let mut random = Random::new(10);
+    let (keys, values) = (key_heads * key_width, value_heads * value_width);
+    let (mixed, rest) =
+        (p.input(Space::Step, 2 * keys + values), misaligned(p, values + value_heads));
+    for step_range in [[0.0, f32::INFINITY], [0.1, 0.6]] {
+        let op = SelectiveScan {
+            state: p.state(State::Scan { key_heads, value_heads, key_width, value_width }),
+            value: mixed.columns(0, values),
+            key: mixed.columns(values, keys),
+            query: mixed.columns(values + keys, keys),
+            gate: rest.columns(0, values),
+            step: rest.columns(values, value_heads),
+            step_bias: random.vector(value_heads, -2.0, 2.0),
+            decay_rate: [0.05, 64.0, 1.0].into_iter().cycle().take(value_heads).collect(),
+            skip: random.vector(value_heads, 1.0, 1.0),
+            step_range,
+        };
+        let output = p.push(op)?;
+        p.keep(output);
+    }
     Ok(history(network, prompt))
 }
 

@@ -6,13 +6,14 @@ use crate::{Sensitivity::Exact, Size, Trial};
 use kiln_program::op::{Elementwise, Embed, EmbedIndex, Norm, NormKind, Operand};
 use kiln_program::{Activation, Format, NetworkBuilder, Random, Result, Space, Token, TokenId};
 
-pub const ACTIVATIONS: [Activation; 9] = [
+pub const ACTIVATIONS: [Activation; 10] = [
     Activation::Identity,
     Activation::Silu,
     Activation::Gelu,
     Activation::GeluTanh,
     Activation::Sigmoid,
     Activation::Softplus,
+    Activation::ReluSquared,
     Activation::SoftCap(3.0),
     Activation::Clamp { min: -0.5, max: 1.5 },
     Activation::ClampedSwish { alpha: 1.702, limit: 1.5 },
@@ -54,7 +55,8 @@ fn elementwise(deviation: f32) -> Result<Trial> {
     let mut network = NetworkBuilder::default();
     let p = &mut network.decoder();
     let (input, other) = (misaligned(p, 131), p.input(Space::Step, 131));
-    for activation in ACTIVATIONS {
+    // The root is too steep at zero to follow a rounded product.
+    for activation in ACTIVATIONS.into_iter().chain([Activation::SignedRoot]) {
         for operand in [Operand::None, Operand::Add(other), Operand::Multiply(other)] {
             let output = p.push(Elementwise { input, activation, operand, scale: 0.75 })?;
             p.keep(output);
@@ -75,6 +77,8 @@ fn norm(width: usize, group: usize, deviation: f32) -> Result<Trial> {
         Norm { input: part, weight: None, eps: 0.5, ..weighted.clone() },
         Norm { kind: NormKind::Layer, bias, ..weighted.clone() },
         Norm { gate: Some(part), ..weighted.clone() },
+        Norm { gate: Some(part), gating: Activation::Sigmoid, ..weighted.clone() },
+        Norm { weight: Some(random.vector(width, 1.0, 0.3)), scale: 0.25, ..weighted.clone() },
         Norm { residual: Some(part), scale: 0.7, ..weighted },
     ] {
         let output = p.push(op)?;

@@ -10,7 +10,7 @@ use crate::ops::heads::Angles;
 use crate::ops::projection::Projector;
 use crate::ops::rows::{self, Media};
 use crate::ops::store::{self, PageRows};
-use crate::ops::{Pass, Slots, convolution, delta, experts};
+use crate::ops::{Pass, Slots, convolution, delta, experts, index};
 use crate::plan::{Plan, delta_head};
 use crate::profile::Profile;
 use crate::threads::{Pool, Threads};
@@ -155,8 +155,19 @@ impl Scratch {
             }
             Op::GatedDelta(op) => {
                 let head = delta_head(network.states[op.state.index()]);
-                delta::delta(pass, op, (head, &mut self.states[op.state.index()]), threads, out);
+                delta::recur(pass, op, (head, &mut self.states[op.state.index()]), threads, out);
             }
+            Op::SelectiveScan(op) => {
+                let head = delta_head(network.states[op.state.index()]);
+                delta::recur(pass, op, (head, &mut self.states[op.state.index()]), threads, out);
+            }
+            Op::IndexScores(op) => {
+                index::scores(pass, op, &mut self.caches[op.cache.index()], threads, out);
+            }
+            Op::SelectGroups(op) => index::select(pass, op, threads, out),
+            Op::MergeStreams(op) => rows::merge_streams(pass, op, threads, out),
+            Op::SpreadStreams(op) => rows::spread_streams(pass, op, threads, out),
+            Op::EmbedNgrams(op) => rows::embed_ngrams(pass, op, threads, out),
             Op::GatherRows(op) => rows::gather(pass, op, threads, out),
             Op::StoreMedia(op) => rows::store_media(pass, op, media),
             Op::SpliceMedia(op) => rows::splice(pass, op, media, threads, out),

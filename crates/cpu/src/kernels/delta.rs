@@ -1,4 +1,4 @@
-//! The gated delta rule for one head, token by token.
+//! The gated delta rule or a selective scan, for one head, token by token.
 //!
 //! The state's value columns never mix, so it lies in strips of `[key][STRIP]`. A strip stays in
 //! the first-level cache while all tokens pass through it.
@@ -14,6 +14,8 @@ const STRIP: usize = VECTORS * LANES;
 pub struct Head {
     pub key_width: usize,
     pub value_width: usize,
+    /// The delta rule writes what the state lacks of a value. A scan writes all of it.
+    pub recalls: bool,
 }
 
 impl Head {
@@ -26,8 +28,8 @@ impl Head {
         self.key_width * self.padded_width()
     }
 
-    /// A record is what a token does to the state: its normalised key, its padded value, the share
-    /// of the state that is kept, and beta.
+    /// A record is what a token does to the state: its key, its padded value, the share of the state
+    /// that is kept, and the weight of what is written.
     pub fn record_floats(self) -> usize {
         self.key_width + self.padded_width() + 2
     }
@@ -48,7 +50,8 @@ pub fn advance_delta<S: Simd>(
         for (token, record) in records.chunks_exact(head.record_floats()).enumerate() {
             let (key, rest) = record.split_at(keys);
             let (decay, beta) = (simd.splat(rest[width]), simd.splat(rest[width + 1]));
-            let mut corrections = recall(simd, strip, key);
+            let mut corrections =
+                if head.recalls { recall(simd, strip, key) } else { [simd.splat(0.0); VECTORS] };
             for (correction, value) in
                 corrections.iter_mut().zip(rest[index * STRIP..][..STRIP].as_chunks().0)
             {

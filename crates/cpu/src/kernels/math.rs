@@ -93,6 +93,16 @@ fn apply<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
         }
         Activation::Sigmoid => times_sigmoid(simd, simd.splat(1.0), 1.0, x),
         Activation::Softplus => softplus(simd, x),
+        Activation::ReluSquared => {
+            let positive = simd.max(x, simd.splat(0.0));
+            simd.mul(positive, positive)
+        }
+        // Only a few numbers of a row ever take it.
+        Activation::SignedRoot => {
+            let mut lanes = [0.0; LANES];
+            simd.store(&mut lanes, x);
+            simd.load(&lanes.map(|x| activation.apply(x)))
+        }
         Activation::SoftCap(cap) => {
             simd.sub(times_sigmoid(simd, simd.splat(2.0 * cap), 2.0 / cap, x), simd.splat(cap))
         }

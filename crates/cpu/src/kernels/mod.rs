@@ -71,6 +71,7 @@ kernels! {
     rows::add_products(sums: &mut [f32], left: &[f32], right: &[f32]);
     rows::rotate(first: &mut [f32], second: &mut [f32], cosines: &[f32], sines: &[f32]);
     pages::narrow_to_f16(numbers: &[f32], halves: &mut [u8]);
+    pages::score_keys(heads: &[f32], width: usize, keys: &[u8], scores: &mut [f32]);
     pages::unpack_levels(bits: u8, codes: &[u8], levels: &mut [u8]);
     pages::transpose(encoding: floats::Encoding, keys: &floats::Piece, values: &mut [f32]);
     turbo::spread(codec: Codec, head: &mut [f32]);

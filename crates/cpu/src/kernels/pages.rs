@@ -94,3 +94,22 @@ fn shuffle<S: Simd>(simd: S, square: [S::Floats; LANES]) -> [S::Floats; LANES] {
     }
     shuffled
 }
+
+/// For each of the first f16 keys, `Σ max(0, head · key)` over the heads of that width.
+#[inline(always)]
+pub fn score_keys<S: Simd>(simd: S, heads: &[f32], width: usize, keys: &[u8], scores: &mut [f32]) {
+    for (score, key) in scores.iter_mut().zip(keys.chunks_exact(2 * width)) {
+        *score = 0.0;
+        for head in heads.chunks_exact(width) {
+            let mut sums = [simd.splat(0.0); 4];
+            let (vectors, halves) = (head.as_chunks().0, key.as_chunks().0);
+            for (vectors, halves) in vectors.chunks_exact(4).zip(halves.chunks_exact(4)) {
+                for ((sum, vector), halves) in sums.iter_mut().zip(vectors).zip(halves) {
+                    *sum = simd.mul_add(simd.load(vector), simd.load_f16(halves), *sum);
+                }
+            }
+            let sum = simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3]));
+            *score += simd.sum(sum).max(0.0);
+        }
+    }
+}

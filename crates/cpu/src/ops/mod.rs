@@ -5,6 +5,7 @@ pub mod convolution;
 pub mod delta;
 pub mod experts;
 pub mod heads;
+pub mod index;
 pub mod projection;
 pub mod rows;
 pub mod store;

@@ -3,8 +3,8 @@
 use super::{Pass, add, scale};
 use crate::threads::Threads;
 use kiln_program::op::{
-    Elementwise, Embed, EmbedIndex, GatherRows, Join, Norm, Operand, Splice, SpliceMedia,
-    StoreMedia,
+    Elementwise, Embed, EmbedIndex, EmbedNgrams, GatherRows, Join, MergeStreams, Norm, Operand,
+    Splice, SpliceMedia, SpreadStreams, StoreMedia,
 };
 use kiln_program::{Activation, NO_ROW, Token, TokenId};
 
@@ -29,6 +29,14 @@ pub fn embed(pass: &Pass, op: &Embed, picked: &[TokenId], threads: &mut Threads,
     });
 }
 
+pub fn embed_ngrams(pass: &Pass, op: &EmbedNgrams, threads: &mut Threads, out: &mut [f32]) {
+    let (table, tokens, heads) =
+        (pass.weights.get(&op.table), pass.rows(op.tokens), op.sizes.len());
+    threads.for_rows(out, table.columns, &|index, out, _| {
+        table.decode_row(op.entry(index % heads, tokens.row(index / heads)), out);
+    });
+}
+
 /// Needs a row of scratch.
 pub fn norm(pass: &Pass, op: &Norm, threads: &mut Threads, out: &mut [f32]) {
     let (kernels, input) = (pass.kernels, pass.rows(op.input));
@@ -36,15 +44,16 @@ pub fn norm(pass: &Pass, op: &Norm, threads: &mut Threads, out: &mut [f32]) {
     threads.for_rows(out, input.width, &|row, out, scratch| {
         let normed = if gate.is_some() { &mut scratch[..input.width] } else { &mut *out };
         normed.copy_from_slice(input.row(row));
-        for group in normed.chunks_mut(op.group) {
-            kernels.normalize(group, op.kind, op.eps, op.weight.as_deref());
+        for (index, group) in normed.chunks_mut(op.group).enumerate() {
+            let weight = op.weight.as_ref().map(|weight| &weight[index * op.weight_step()..]);
+            kernels.normalize(group, op.kind, op.eps, weight);
             if let Some(bias) = &op.bias {
                 add(kernels, group, bias);
             }
         }
         if let Some(gate) = gate {
             out.copy_from_slice(gate.row(row));
-            kernels.gate(Activation::Silu, out, scratch);
+            kernels.gate(op.gating, out, scratch);
         }
         if let Some(residual) = residual {
             add(kernels, out, residual.row(row));
@@ -66,6 +75,30 @@ pub fn elementwise(pass: &Pass, op: &Elementwise, threads: &mut Threads, out: &m
             Operand::Multiply(other) => kernels.gate(op.activation, out, pass.rows(other).row(row)),
         }
         scale(out, op.scale);
+    });
+}
+
+pub fn merge_streams(pass: &Pass, op: &MergeStreams, threads: &mut Threads, out: &mut [f32]) {
+    let (input, weights) = (pass.rows(op.input), pass.rows(op.weights));
+    let width = input.width / op.streams;
+    threads.for_rows(out, width, &|row, out, _| {
+        out.fill(0.0);
+        for (input, weights) in input.row(row).chunks(width).zip(weights.row(row).chunks(width)) {
+            pass.kernels.add_products(out, weights, input);
+        }
+    });
+}
+
+pub fn spread_streams(pass: &Pass, op: &SpreadStreams, threads: &mut Threads, out: &mut [f32]) {
+    let (input, gates) = (pass.rows(op.input), pass.optional(op.gates));
+    threads.for_rows(out, input.width, &|index, out, _| {
+        let (row, stream) = (index / op.streams, index % op.streams);
+        match pass.optional(op.residual) {
+            Some(residual) => out.copy_from_slice(residual.head(row, stream, input.width)),
+            None => out.fill(0.0),
+        }
+        let gate = gates.map_or(1.0, |gates| Activation::Sigmoid.apply(gates.row(row)[stream]));
+        pass.kernels.blend(out, 1.0, input.row(row), op.scale * gate);
     });
 }
 

@@ -43,7 +43,7 @@ impl Reading {
         let mut read = Self { bytes: f32::MIN_POSITIVE, ..Self::default() };
         for node in &program.nodes {
             let (share, routed) = match &node.op {
-                Op::Embed(_) => continue,
+                Op::Embed(_) | Op::EmbedNgrams(_) => continue,
                 Op::ExpertLinear(op) => (op.chosen() as f32 / op.experts as f32, 1.0),
                 _ => (1.0, 0.0),
             };

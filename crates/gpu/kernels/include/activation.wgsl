@@ -3,6 +3,11 @@ fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(-clamp(x, -80.0, 80.0)));
 }
 
+fn softplus(x: f32) -> f32 {
+    let small = exp(-min(abs(x), 80.0));
+    return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.02);
+}
+
 fn soft_cap(x: f32, cap: f32) -> f32 {
     return cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0);
 }
@@ -23,7 +28,11 @@ fn activate(x: f32) -> f32 {
 {% elif activation == "sigmoid" %}
     return sigmoid(x);
 {% elif activation == "softplus" %}
-    return max(x, 0.0) + log(1.0 + exp(-min(abs(x), 80.0)));
+    return softplus(x);
+{% elif activation == "relu_squared" %}
+    return max(x, 0.0) * max(x, 0.0);
+{% elif activation == "signed_root" %}
+    return select(select(0.0, -1.0, x < 0.0), 1.0, x > 0.0) * sqrt(max(abs(x), 1e-6));
 {% elif activation == "soft_cap" %}
     return soft_cap(x, CAP);
 {% elif activation == "clamp" %}

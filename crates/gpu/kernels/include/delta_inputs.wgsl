@@ -28,11 +28,6 @@ fn {{ name }}_of(sequence: Sequence, token: u32, column: u32) -> f32 {
 }
 {% endfor %}
 
-fn softplus(x: f32) -> f32 {
-    let small = exp(-min(abs(x), 80.0));
-    return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.02);
-}
-
 {% for name in ["query", "key"] %}
 fn {{ name }}_quad(sequence: Sequence, token: u32, head: u32, quad: u32) -> vec4<f32> {
     let columns = quad * 4u + vec4(0u, 1u, 2u, 3u);

@@ -46,8 +46,9 @@ fn hadamard(head: ptr<function, Head>, lane: u32) {
 {% endmacro %}
 
 {# `load_NAME`: a head of that operand, normed, turned by RoPE and rotated for a compressed cache.
-   A RoPE table gives each number its partner, a signed frequency, an axis and a scale. #}
-{% macro loader(name, normed, weighted, turned) %}
+   A RoPE table gives each number its partner, a signed frequency, an axis and a scale. The head is
+   turned as if it stood so many places `behind` its row. #}
+{% macro loader(name, normed, weighted, turned, behind=0) %}
 {% set norm_width = (name | upper) ~ "_NORM_WIDTH" %}
 fn weighted_{{ name }}(x: f32, column: u32) -> f32 {
     {% if normed and weighted %}
@@ -66,7 +67,7 @@ fn load_{{ name }}(row: u32, head_index: u32, lane: u32) -> Head {
     var head: Head;
     var squares = 0.0;
     {% if turned %}
-    let position = vec3<f32>(vec3(row_position(row, 0u), row_position(row, 1u), row_position(row, 2u)));
+    let position = vec3<f32>(vec3(row_position(row, 0u), row_position(row, 1u), row_position(row, 2u))){{ " - %d.0" | format(behind) if behind else "" }};
     var turns: array<vec4<f32>, SHARE>;
     var partners: Head;
     {% endif %}

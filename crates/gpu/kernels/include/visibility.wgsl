@@ -4,6 +4,36 @@
 const PARTIAL_WIDTH = VALUE_WIDTH + 2u;
 const LOG2_E = 1.44269504;
 
+{% if selection %}
+// The row, the tokens that it takes from groups, and those that it leaves out.
+var<private> selected: vec3<u32>;
+
+// Each row has tokens of its own, so it is walked as a sequence that has only those.
+fn walked_sequence(row: u32) -> Sequence {
+    var sequence = row_sequence(row);
+    let length = sequence.context + row - sequence.first_row + 1u;
+    let grouped = length / SELECTED_GROUP * SELECTED_GROUP;
+    let taken = min(grouped, args.selected_groups * SELECTED_GROUP);
+    selected = vec3(row, taken, grouped - taken);
+    sequence.first_row = row;
+    sequence.rows = 1u;
+    sequence.rows_before = row;
+    sequence.context = length - selected.z - 1u;
+    return sequence;
+}
+
+fn cached_token(walked: u32) -> u32 {
+    if walked >= selected.y {
+        return walked + selected.z;
+    }
+    let first = u32(selection_at(selected.x, walked / SELECTED_GROUP)) * SELECTED_GROUP;
+    return min(first, selected.y + selected.z - SELECTED_GROUP) + walked % SELECTED_GROUP;
+}
+{% else %}
+fn walked_sequence(index: u32) -> Sequence { return nth_sequence(index); }
+fn cached_token(walked: u32) -> u32 { return walked; }
+{% endif %}
+
 // The first token and the end, for a row counted from the sequence's first.
 fn visible(sequence: Sequence, own_row: u32) -> vec2<u32> {
     let after = sequence.context + own_row + 1u;

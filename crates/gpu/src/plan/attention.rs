@@ -25,6 +25,7 @@ impl Planner<'_> {
                 self.with_store(call, store).relying_on(Some(Optional::FusedStore))
             });
             let label = match (walk.kernel, walk.span) {
+                _ if op.selection.is_some() => "sparse attention",
                 (Kernel::Rows(_), _) => "row_attention",
                 (_, Span::Short) => "attention short",
                 (_, Span::Long) => "attention long",
@@ -55,6 +56,11 @@ impl Planner<'_> {
             .argument("heads", walk.heads)
             .vector("sinks", self.vector(op.sinks.as_ref()))
             .operand("gate", self.view(op.gate))
+            .with(op.selection, |call, selection| {
+                call.operand("selection", self.view(selection.groups))
+                    .number("selected_group", selection.group)
+                    .argument("selected_groups", selection.groups.width)
+            })
             .output(output)
     }
 
@@ -98,7 +104,7 @@ impl Planner<'_> {
         let call = self.with_visibility(call, op, walk, output);
         self.push("merge_attention", call, move |shape| {
             let launch = walk.launch(shape)?;
-            let class = shape.class(walk.span);
+            let class = walk.class(shape);
             let grid = [walk.heads, class.most_rows, class.sequences];
             let bytes = 4 * (launch.splits + 1) * launch.rows * output.width;
             let needed = launch.splits > 1 || walk.always_merges();

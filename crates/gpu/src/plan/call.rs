@@ -169,6 +169,8 @@ impl Call {
             Activation::GeluTanh => ("gelu_tanh", self),
             Activation::Sigmoid => ("sigmoid", self),
             Activation::Softplus => ("softplus", self),
+            Activation::ReluSquared => ("relu_squared", self),
+            Activation::SignedRoot => ("signed_root", self),
             Activation::SoftCap(cap) => ("soft_cap", self.float("cap", cap)),
             Activation::Clamp { min, max } => {
                 ("clamp", self.float("floor", min).float("ceiling", max))

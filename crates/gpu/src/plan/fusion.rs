@@ -41,6 +41,7 @@ impl Fusions {
                     let pool = job.network.pool(job.network.cache(store.cache).pool);
                     let fits = job.registry.allows(Optional::FusedStore)
                         && store.cache == attention.cache
+                        && attention.selection.is_none()
                         && matches!(pool, Pool::Full | Pool::Window(_));
                     Vec::from_iter(fits.then_some(index + 1))
                 }
@@ -62,6 +63,7 @@ impl Fusions {
                         && job.registry.whole_head_delta(norm.group).is_some()
                         && (norm.input, norm.kind, norm.scale) == (output, NormKind::Rms, 1.0)
                         && norm.gate.is_some()
+                        && norm.weight_step() == 0
                         && norm.bias.is_none()
                         && norm.residual.is_none();
                     Vec::from_iter(fits.then_some(index + 1))

@@ -5,6 +5,7 @@ mod cache;
 mod call;
 mod dispatch;
 mod fusion;
+mod index;
 mod linear;
 mod matmul;
 mod recurrent;
@@ -31,6 +32,8 @@ use std::sync::Arc;
 
 /// The most workgroups along one axis of a grid.
 const MOST_GROUPS: usize = 65535;
+/// Keeps the grid of every product within that limit.
+const MOST_PART_ROWS: usize = 1 << 18;
 
 pub struct ProgramPlan {
     pub dispatches: Vec<Dispatch>,
@@ -203,6 +206,12 @@ impl Planner<'_> {
             },
             Op::CausalConvolution(op) => self.convolution(op, output()),
             Op::GatedDelta(op) => self.delta(op, output())?,
+            Op::SelectiveScan(op) => self.selective_scan(op, output())?,
+            Op::IndexScores(op) => self.index_scores(op, output())?,
+            Op::SelectGroups(op) => self.select_groups(op, output()),
+            Op::MergeStreams(op) => self.merge_streams(op, output()),
+            Op::SpreadStreams(op) => self.spread_streams(op, output()),
+            Op::EmbedNgrams(op) => self.embed_ngrams(op, output())?,
             Op::GatherRows(op) => self.gather_rows(op, output()),
             Op::StoreMedia(op) => self.store_media(op),
             Op::SpliceMedia(op) => self.splice_media(op, output()),
@@ -277,11 +286,20 @@ impl Planner<'_> {
 
     /// The parts that hold those stacks of matrices, which are stored once however often used.
     fn parts(&mut self, sources: Vec<Matrix>, matrices: usize) -> Result<Vec<(usize, Part)>> {
+        self.parts_of_at_most(MOST_PART_ROWS, sources, matrices)
+    }
+
+    fn parts_of_at_most(
+        &mut self,
+        rows: usize,
+        sources: Vec<Matrix>,
+        matrices: usize,
+    ) -> Result<Vec<(usize, Part)>> {
         let key = (sources.iter().map(Matrix::id).collect(), matrices);
         if !self.plan.part_ids.contains_key(&key) {
             let first = self.plan.parts.len();
             let most = self.job.registry.binding_bytes.min(self.job.registry.part_bytes);
-            self.plan.parts.extend(Part::cut(sources, matrices, most)?);
+            self.plan.parts.extend(Part::cut(sources, matrices, most, rows)?);
             self.plan.part_ids.insert(key.clone(), (first..self.plan.parts.len()).collect());
         }
         Ok(self.plan.part_ids[&key].iter().map(|&id| (id, self.plan.parts[id].clone())).collect())

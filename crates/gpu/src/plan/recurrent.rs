@@ -3,18 +3,19 @@
 use super::{Call, Launch, Planner, Resource};
 use crate::registry::{Optional, SHORT_ROWS, Span};
 use crate::tables::StepShape;
-use kiln_program::op::{CausalConvolution, GatedDelta, Norm};
+use kiln_program::op::{CausalConvolution, GatedDelta, Norm, SelectiveScan};
 use kiln_program::{MAX_TENTATIVE, Result, State, StateId, Value};
 
 /// The floats that a slot has for a state, and for its tentative rows.
 pub fn slot_floats(state: &State) -> [usize; 2] {
-    match *state {
-        State::Convolution { channels, taps } => [channels * (taps - 1), MAX_TENTATIVE * channels],
-        State::Delta { key_heads, value_heads, key_width, value_width } => [
-            value_heads * value_width * key_width.next_multiple_of(32),
-            MAX_TENTATIVE * (2 * key_heads * key_width + value_heads * (value_width + 2)),
-        ],
-    }
+    let own = match *state {
+        State::Convolution { .. } => state.floats(),
+        State::Delta { value_heads, key_width, value_width, .. }
+        | State::Scan { value_heads, key_width, value_width, .. } => {
+            value_heads * value_width * key_width.next_multiple_of(32)
+        }
+    };
+    [own, MAX_TENTATIVE * state.input_floats()]
 }
 
 fn delta_inputs(op: &GatedDelta) -> [(&'static str, Value); 5] {
@@ -84,6 +85,7 @@ impl Planner<'_> {
         let [threads, turns] = registry.whole_head_delta(norm.group).expect("it was fused");
         let call = Call::new("delta", threads, registry)
             .relying_on(Some(Optional::FusedDelta))
+            .activation(norm.gating)
             .number("turns", turns)
             .number("block", registry.delta_block(self.padded_key_width(op), threads / 8 * turns)?)
             .operand("gate", self.view(norm.gate))
@@ -97,12 +99,14 @@ impl Planner<'_> {
     }
 
     fn padded_key_width(&self, op: &GatedDelta) -> usize {
-        self.delta_sizes(op)[2].next_multiple_of(32)
+        self.matrix_sizes(op.state)[2].next_multiple_of(32)
     }
 
-    fn delta_sizes(&self, op: &GatedDelta) -> [usize; 4] {
-        let state = self.job.network.states[op.state.index()];
-        let State::Delta { key_heads, value_heads, key_width, value_width } = state else {
+    fn matrix_sizes(&self, state: StateId) -> [usize; 4] {
+        let (State::Delta { key_heads, value_heads, key_width, value_width }
+        | State::Scan { key_heads, value_heads, key_width, value_width }) =
+            self.job.network.states[state.index()]
+        else {
             unreachable!("the builder checked the state");
         };
         [key_heads, value_heads, key_width, value_width]
@@ -111,13 +115,14 @@ impl Planner<'_> {
     fn delta_by_class(&mut self, op: &GatedDelta, output: Value) -> Result<()> {
         let (registry, width) = (self.job.registry, self.padded_key_width(op));
         let columns = registry.tuning.threads / 8;
-        let by_token = self.call("delta").number("turns", 1);
+        let by_token = self.call("delta").activation(Default::default()).number("turns", 1);
         let by_token = by_token.number("block", registry.delta_block(width, columns)?);
         self.push_delta("delta short", by_token.clone(), op, (Span::Short, columns), output);
         if self.most_rows(output) > SHORT_ROWS {
             let (call, columns) = match registry.chunked_delta(width) {
                 Some(threads) => {
-                    let call = Call::new("chunked_delta", threads, registry);
+                    let call = Call::new("chunked_delta", threads, registry)
+                        .activation(Default::default());
                     (call.relying_on(Some(Optional::DeltaSpan)), threads / 8)
                 }
                 None => (by_token, columns),
@@ -127,30 +132,68 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// For the sequences of one class, with so many columns in a workgroup.
     fn push_delta(
         &mut self,
         label: &str,
         call: Call,
         op: &GatedDelta,
-        (span, columns): (Span, usize),
+        class: (Span, usize),
         output: Value,
     ) {
-        let [key_heads, value_heads, key_width, value_width] = self.delta_sizes(op);
         let call = delta_inputs(op)
             .iter()
             .fold(call, |call, &(name, value)| call.operand(name, self.view(value)))
-            .activation(Default::default())
-            .number("key_heads", key_heads)
             .flag("tiled", op.tiled)
+            .vector("decay_rate", self.vector(&op.decay_rate))
+            .vector("decay_bias", self.vector(&op.decay_bias));
+        self.push_by_columns(label, call, op.state, class, output);
+    }
+
+    pub(super) fn selective_scan(&mut self, op: &SelectiveScan, output: Value) -> Result<()> {
+        let (registry, key_width) = (self.job.registry, self.matrix_sizes(op.state)[2]);
+        let columns = registry.tuning.threads / 8;
+        let inputs =
+            [("query", op.query), ("key", op.key), ("value", op.value), ("time_step", op.step)];
+        let call = inputs
+            .iter()
+            .fold(self.call("scan"), |call, &(name, value)| call.operand(name, self.view(value)))
+            .activation(Default::default())
+            .operand("gate", self.view(op.gate))
+            .vector("step_bias", self.vector(&op.step_bias))
+            .vector("decay_rate", self.vector(&op.decay_rate))
+            .vector("skip", self.vector(&op.skip))
+            .float_argument("least_step", op.step_range[0])
+            .float_argument("most_step", op.step_range[1].min(f32::MAX));
+        let long = (self.most_rows(output) > SHORT_ROWS).then_some(("scan long", Span::Long));
+        for (label, span) in [("scan short", Span::Short)].into_iter().chain(long) {
+            let block = registry.scan_block(span, key_width.next_multiple_of(32), columns)?;
+            let call = call.clone().number("block", block);
+            self.push_by_columns(label, call, op.state, (span, columns), output);
+        }
+        self.save_tentative(op.state, &inputs);
+        Ok(())
+    }
+
+    /// For the sequences of one class, with so many columns of a head's matrix in a workgroup.
+    fn push_by_columns(
+        &mut self,
+        label: &str,
+        call: Call,
+        id: StateId,
+        (span, columns): (Span, usize),
+        output: Value,
+    ) {
+        let [key_heads, value_heads, key_width, value_width] = self.matrix_sizes(id);
+        let call = self
+            .with_slots(call, id, "vec4<f32>")
+            .number("key_heads", key_heads)
             .number("value_heads", value_heads)
             .number("key_width", key_width)
             .number("value_width", value_width)
-            .vector("decay_rate", self.vector(&op.decay_rate))
-            .vector("decay_bias", self.vector(&op.decay_bias))
             .output(output);
-        let call = self.with_slots(call, op.state, "vec4<f32>");
-        let [floats, saved_floats] = slot_floats(&self.job.network.states[op.state.index()]);
+        let state = self.job.network.states[id.index()];
+        let [floats, saved_floats] = slot_floats(&state);
+        let flops_for_each = if matches!(state, State::Delta { .. }) { 7 } else { 5 };
         self.push(label, call, move |shape| {
             let class = Some(shape.class(span)).filter(|class| class.sequences > 0)?;
             let row_floats = saved_floats / MAX_TENTATIVE + output.width;
@@ -158,7 +201,7 @@ impl Planner<'_> {
                 grid: [value_width.div_ceil(columns), value_heads, class.sequences],
                 table: class.table,
                 bytes: 4 * (2 * class.sequences * floats + class.rows * row_floats),
-                flops: 7 * class.rows * floats,
+                flops: flops_for_each * class.rows * floats,
                 ..Launch::default()
             })
         });

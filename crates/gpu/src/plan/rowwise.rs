@@ -1,15 +1,16 @@
 //! The ops that treat each row on its own, and need no matrix product.
 
 use super::{Call, Launch, Planner, Resource};
+use crate::weights::Part;
 use kiln_program::op::{
-    Combine, Elementwise, Embed, EmbedIndex, GatherRows, Join, Norm, NormKind, Operand, Route,
-    RowTable, Scoring, Splice, SpliceMedia, StoreMedia,
+    Combine, Elementwise, Embed, EmbedIndex, EmbedNgrams, GatherRows, Join, MergeStreams, Norm,
+    NormKind, Operand, Route, RowTable, Scoring, Splice, SpliceMedia, SpreadStreams, StoreMedia,
 };
 use kiln_program::{Activation, Result, Space, Value};
 
 impl Planner<'_> {
     /// Pushes a kernel whose grid is `groups` wide and has the rows of `space` as its height.
-    fn each_row(
+    pub(super) fn each_row(
         &mut self,
         call: Call,
         space: Space,
@@ -40,13 +41,7 @@ impl Planner<'_> {
     pub(super) fn embed(&mut self, op: &Embed, output: Value) -> Result<()> {
         self.plan.reserve(Resource::Picked, self.job.limits.output_rows);
         for (index, part) in self.parts(vec![op.table.clone()], 1)? {
-            let call = self
-                .with_step(self.call("embed"))
-                .weights(index, &part)
-                .argument("first_output", part.outputs.start)
-                .argument("outputs", part.outputs.len())
-                .float_argument("scale", op.scale)
-                .output(output);
+            let call = self.embed_call(index, &part, op.scale, output);
             let call = match op.index {
                 EmbedIndex::Token => {
                     call.flag("by_token", true).reads("picked", "u32", Resource::Picked)
@@ -59,12 +54,75 @@ impl Planner<'_> {
         Ok(())
     }
 
+    pub(super) fn embed_ngrams(&mut self, op: &EmbedNgrams, output: Value) -> Result<()> {
+        let hashing = self.plan.place((op.sizes.as_ptr().addr(), op.sizes.len()), || {
+            let multipliers = op.multipliers.iter().flat_map(|&it| [it as u32, (it >> 32) as u32]);
+            let heads = op.sizes.iter().scan(0, |next, &size| {
+                *next += size;
+                Some([size, *next - size])
+            });
+            let words = multipliers.chain(heads.flatten());
+            words.flat_map(|word| [word & 0xffff, word >> 16]).map(|half| half as f32).collect()
+        });
+        // No product reads this table, and it has hundreds of millions of rows.
+        for (index, part) in self.parts_of_at_most(usize::MAX, vec![op.table.clone()], 1)? {
+            let call = self
+                .embed_call(index, &part, 1.0, output)
+                .operand("tokens", self.view(op.tokens))
+                .vector("hashing", Some(hashing))
+                .argument("separator", op.separator as usize)
+                .argument("longest", op.tokens.width)
+                .argument("heads_alike", op.heads_alike());
+            let groups = part.layout.runs.div_ceil(self.job.registry.tuning.threads);
+            let (space, heads) = (self.space(output), op.sizes.len());
+            self.push("embed n-grams", call, move |shape| {
+                let rows = Some(shape.rows(space)).filter(|&rows| rows > 0)?;
+                let (grid, bytes) = ([groups, rows, heads], 4 * rows * output.width);
+                Some(Launch { grid, bytes, ..Launch::default() })
+            });
+        }
+        Ok(())
+    }
+
+    fn embed_call(&self, index: usize, part: &Part, scale: f32, output: Value) -> Call {
+        self.with_step(self.call("embed"))
+            .weights(index, part)
+            .argument("first_output", part.outputs.start)
+            .argument("outputs", part.outputs.len())
+            .argument("width", part.sources[0].columns())
+            .float_argument("scale", scale)
+            .output(output)
+    }
+
+    pub(super) fn merge_streams(&mut self, op: &MergeStreams, output: Value) {
+        let call = self
+            .call("merge_streams")
+            .number("streams", op.streams)
+            .operand("input", self.view(op.input))
+            .operand("weights", self.view(op.weights))
+            .output(output);
+        self.each_number(call, self.space(output), output.width, None);
+    }
+
+    pub(super) fn spread_streams(&mut self, op: &SpreadStreams, output: Value) {
+        let call = self
+            .call("spread_streams")
+            .activation(Activation::Identity)
+            .operand("input", self.view(op.input))
+            .operand("gates", self.view(op.gates))
+            .operand("residual", self.view(op.residual))
+            .argument("columns", op.input.width)
+            .float_argument("scale", op.scale)
+            .output(output);
+        self.each_number(call, self.space(output), output.width, None);
+    }
+
     pub(super) fn norm(&mut self, op: &Norm, output: Value) {
         let registry = self.job.registry;
         let threads = registry.threads_for(op.group.div_ceil(4));
         let call = Call::new("norm", threads, registry)
             .number("turns", op.group.div_ceil(threads))
-            .activation(Activation::Identity)
+            .activation(op.gating)
             .flag("centred", op.kind == NormKind::Layer)
             .operand("input", self.view(op.input))
             .operand("gate", self.view(op.gate))
@@ -72,6 +130,7 @@ impl Planner<'_> {
             .vector("weight", self.vector(op.weight.as_ref()))
             .vector("bias", self.vector(op.bias.as_ref()))
             .argument("group", op.group)
+            .flag("whole_weight", op.weight_step() > 0)
             .float_argument("eps", op.eps)
             .float_argument("scale", op.scale)
             .output(output);

@@ -42,6 +42,8 @@ pub struct Walk {
     pub kernel: Kernel,
     pub layout: CacheLayout,
     pub heads: usize,
+    /// The most tokens of a row, if rows select theirs.
+    selected_tokens: Option<usize>,
     /// Of one workgroup.
     pub queries: usize,
     /// A split is whole blocks of tokens, and no fewer than `least_blocks`.
@@ -66,8 +68,23 @@ impl Walk {
         self.layout.codec.is_some() && matches!(self.kernel, Kernel::Tiles(_))
     }
 
+    /// Rows that select their tokens are each walked as a short sequence.
+    pub fn class(&self, shape: &StepShape) -> Class {
+        let Some(selected) = self.selected_tokens else { return shape.class(self.span) };
+        let Class { rows, most_tokens, .. } = shape.all_sequences();
+        let most_tokens = most_tokens.min(selected);
+        Class {
+            table: 0,
+            sequences: rows,
+            rows,
+            most_rows: 1,
+            tokens: rows * most_tokens,
+            most_tokens,
+        }
+    }
+
     pub fn launch(&self, shape: &StepShape) -> Option<Launch> {
-        let class = shape.class(self.span);
+        let class = self.class(shape);
         if class.sequences == 0 {
             return None;
         }
@@ -133,6 +150,7 @@ impl Planner<'_> {
             cache_heads: layout.cache.heads,
             query_blocks: group.div_ceil(kernel.queries),
         });
+        let selected_tokens = op.selection.map(|selection| selection.most_tokens());
         let on_tiles = |span| {
             let kernel = registry.attention(span, layout.width())?;
             let tuning::Attention { queries, block, unsplit, busy_workgroups, .. } = kernel.tuning;
@@ -141,6 +159,7 @@ impl Planner<'_> {
                 kernel: Kernel::Tiles(kernel),
                 layout,
                 heads,
+                selected_tokens,
                 queries,
                 block,
                 least_blocks: 1,
@@ -162,10 +181,11 @@ impl Planner<'_> {
             busy_workgroups: registry.tuning.row_attention.busy_workgroups,
             ..short
         }));
-        walks.extend((rows > SHORT_ROWS).then(|| on_tiles(Span::Long)).transpose()?);
+        let has_long = rows > SHORT_ROWS && op.selection.is_none();
+        walks.extend(has_long.then(|| on_tiles(Span::Long)).transpose()?);
 
         let longest = match layout.pool {
-            Pool::Full => self.job.limits.context,
+            Pool::Full => self.job.limits.context.min(selected_tokens.unwrap_or(usize::MAX)),
             Pool::Window(window) => self.job.limits.context.min(window + rows + PAGE_TOKENS),
             Pool::Source { tokens } => tokens,
             Pool::Scratch { .. } => rows,

@@ -301,6 +301,14 @@ impl Registry {
         if block > 0 { Ok(block) } else { Err(Error::Unsupported(refusal())) }
     }
 
+    /// The same for the scan kernel. A long span waits for memory once for each block.
+    pub fn scan_block(&self, span: Span, padded_key_width: usize, columns: usize) -> Result<usize> {
+        let most = if span == Span::Short { SHORT_ROWS } else { 16 };
+        let block = most.min(self.workgroup_bytes / (8 * padded_key_width + 16 * columns));
+        let refusal = || format!("a state size of {padded_key_width} is too large for this GPU");
+        if block > 0 { Ok(block) } else { Err(Error::Unsupported(refusal())) }
+    }
+
     /// The threads of a delta kernel that takes all of a head's columns, and the columns of each
     /// eight of them, unless those would be too many for their registers.
     pub fn whole_head_delta(&self, value_width: usize) -> Option<[usize; 2]> {

@@ -7,7 +7,7 @@ use super::probe::NARROWEST_ROW;
 use crate::plan::Job;
 use kiln_program::op::{
     Affine, Attention, EmbedIndex, ExpertLinear, GatherRows, HeadNorm, Op, Operand, Projection,
-    RowTable, Splice, SpliceMedia, StoreKv, StoreMedia,
+    RowTable, SelectGroups, Selection, Splice, SpliceMedia, StoreKv, StoreMedia,
 };
 use kiln_program::{
     Activation, Builder, Cache, CachedValue, Matrix, PAGE_TOKENS, Pool, Program, Random, Result,
@@ -129,6 +129,42 @@ impl<'a> Copier<'a> {
                 self.redraw([&mut op.decay_bias], -2.0, 1.0);
                 op.state = self.to.state(self.job.network.states[op.state.index()]);
             }
+            Op::SelectiveScan(op) => {
+                self.renew([&mut op.query, &mut op.key, &mut op.value, &mut op.gate], unit);
+                self.renew([&mut op.step], Draw::centred(3.0));
+                self.redraw([&mut op.decay_rate], 0.3, 0.1);
+                self.redraw([&mut op.step_bias], -2.0, 1.0);
+                self.redraw([&mut op.skip], 3.0, 1.0);
+                op.step_range = [0.01, 2.0];
+                op.state = self.to.state(self.job.network.states[op.state.index()]);
+            }
+            Op::IndexScores(op) => {
+                self.renew([&mut op.query, &mut op.key], Draw::centred(3.0));
+                self.redraw(
+                    op.query_norm.weight.iter_mut().chain(&mut op.key_norm.weight),
+                    1.0,
+                    0.2,
+                );
+                op.groups = self.deepen(self.job.registry.tuning.threads, op.group);
+                let pool = self.to.pool(Pool::Full);
+                op.cache = self.to.cache(Cache { pool, ..*self.job.network.cache(op.cache) });
+            }
+            Op::SelectGroups(op) => {
+                // Fewer than the prompt's last rows have to choose from.
+                op.count = 50 / op.group;
+                op.scores.width = self.deepen(4 * self.job.registry.tuning.wide_threads, op.group);
+                self.renew([&mut op.scores], Draw::Scores);
+            }
+            Op::MergeStreams(op) => self.renew([&mut op.input, &mut op.weights], unit),
+            Op::SpreadStreams(op) => {
+                let optional = op.gates.iter_mut().chain(&mut op.residual);
+                self.renew(optional.chain([&mut op.input]), unit);
+            }
+            Op::EmbedNgrams(op) => {
+                self.renew([&mut op.tokens], Draw::Tokens);
+                op.sizes = (ENTRIES as u32 + 1..).step_by(2).take(op.sizes.len()).collect();
+                op.table = shrunk(&op.table, op.sizes.iter().sum::<u32>() as usize, "table", 1.0)?;
+            }
             Op::GatherRows(op) => {
                 self.renew([&mut op.input], unit);
                 *op = GatherRows { space: Space::Step, table: RowTable::Given(0), ..op.clone() };
@@ -137,6 +173,12 @@ impl<'a> Copier<'a> {
             Op::SpliceMedia(op) => return self.store_and_splice(op.mode),
         }
         self.to.push(op)
+    }
+
+    /// Makes the deep context more than so many groups, and returns room for all of them.
+    fn deepen(&mut self, groups: usize, group: usize) -> usize {
+        self.depth = ((groups + 100) * group).next_multiple_of(PAGE_TOKENS);
+        (self.depth + 2 * PAGE_TOKENS) / group
     }
 
     fn input(&mut self, space: Space, width: usize, draw: Draw) -> Value {
@@ -247,8 +289,26 @@ impl<'a> Copier<'a> {
         let sinks = op.sinks.as_ref().map(|_| self.random.vector(heads * group, 6.0, 1.0));
         let stretch = op.rope.as_ref().map_or(1.0, |rope| rope.scale.max(1.0).powi(2));
         let scale = SCORE_DEVIATION / (width as f32).sqrt() / stretch;
+        let selection = op.selection.map(|it| self.selection(it.group)).transpose()?;
         self.to.store(StoreKv { cache, key, value, key_norm, value_norm, ..store.clone() })?;
-        self.to.push(Attention { cache, query, query_norm, gate, sinks, scale, ..op.clone() })
+        self.to.push(Attention {
+            cache,
+            query,
+            query_norm,
+            gate,
+            sinks,
+            scale,
+            selection,
+            ..op.clone()
+        })
+    }
+
+    /// Leaves out a few pages' worth of the deep context.
+    fn selection(&mut self, group: usize) -> Result<Selection> {
+        let groups = (self.depth + 2 * PAGE_TOKENS) / group;
+        let scores = self.input(Space::Step, groups, Draw::Scores);
+        let count = (self.depth - 3 * BEHIND_WINDOW) / group;
+        Ok(Selection { groups: self.to.push(SelectGroups { scores, group, count })?, group })
     }
 
     fn store_and_splice(&mut self, mode: Splice) -> Result<Value> {

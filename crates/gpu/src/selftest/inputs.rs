@@ -19,6 +19,10 @@ pub enum Draw {
     Uneven,
     /// Choices among so many, and then their weights.
     Experts(usize),
+    /// Scores to select from. In every other row many tie.
+    Scores,
+    /// Token ids less a separator, which is among them.
+    Tokens,
     /// Heads of that width and size, of which some lean towards their own token's key, the last
     /// that they see. `keys` is the index of that input.
     Queries {
@@ -43,6 +47,9 @@ impl Draw {
             }
             Self::Experts(count) if index % columns < columns / 2 => random.below(count) as f32,
             Self::Experts(_) => random.centred(0.5),
+            Self::Scores if (index / columns).is_multiple_of(2) => random.centred(1.0),
+            Self::Scores => random.below(9) as f32 - 7.0,
+            Self::Tokens => (random.below(3) * random.below(1 << 17)) as f32,
             Self::Queries { size, .. } => random.centred(size),
         };
         let mut numbers: Vec<f32> = (0..rows * columns).map(number).collect();

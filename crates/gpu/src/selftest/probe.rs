@@ -90,6 +90,8 @@ fn tolerance(op: &Op, probe: &Network, kv_format: KvFormat) -> Tolerance {
     let (sensitivity, narrowest_row) = match (op, codec) {
         // A code that falls the other way at a border can move a single row by far more.
         (_, Some(Some(_))) => (Sensitivity::CompressedCache, usize::MAX),
+        // A row may have a single score, and that near zero.
+        (Op::IndexScores(_), _) => (Sensitivity::HalfCache, usize::MAX),
         (_, Some(None)) => (Sensitivity::HalfCache, NARROWEST_ROW),
         (Op::Linear(_) | Op::ExpertLinear(_) | Op::HeadLinear(_) | Op::GatedDelta(_), _) => {
             (Sensitivity::FloatWeights, NARROWEST_ROW)

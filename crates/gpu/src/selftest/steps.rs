@@ -77,7 +77,7 @@ fn outline(probe: &Probe, registry: &Registry) -> Vec<Vec<Span>> {
     let mut ops = program.nodes.iter().map(|node| &node.op);
     let main = ops.rfind(|op| matches!(op, Op::Attention(_)) || op.name() == probe.name);
     let counts = match main.or(program.nodes.last().map(|node| &node.op)) {
-        Some(Op::Attention(_)) => {
+        Some(Op::Attention(_) | Op::IndexScores(_) | Op::SelectGroups(_)) => {
             return vec![
                 vec![span(PROMPT), span(3)],
                 vec![span(1), span(2)],
@@ -86,7 +86,7 @@ fn outline(probe: &Probe, registry: &Registry) -> Vec<Vec<Span>> {
                 vec![span(1)],
             ];
         }
-        Some(Op::CausalConvolution(_) | Op::GatedDelta(_)) => {
+        Some(op) if op.state().is_some() => {
             return vec![
                 vec![draft(71, 0, 2), draft(3, 0, 2)],
                 vec![draft(1, 1, 0), draft(9, 2, 8)],

@@ -19,6 +19,12 @@ const NORM: &str = "norm 384";
 const ROUTE: &str = "route 6";
 const CONVOLUTION: &str = "convolution 131";
 const DELTA: &str = "delta 3/3";
+const SCAN: &str = "scan 3/3";
+const INDEX: &str = "index scores 3 x 64";
+const SELECT: &str = "select 5";
+const SPARSE: &str = "attention f16 6/2x32 Full sparse";
+const STREAMS: &str = "streams 3";
+const NGRAMS: &str = "embed n-grams affine4g32";
 const MEDIA: &str = "gather and splice";
 const PICK: &str = "pick from 5003";
 
@@ -97,6 +103,7 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (ELEMENTWISE, "include/activation", "min(«max(x, FLOOR)¦x», CEILING)"),
     (ELEMENTWISE, "include/activation", "min(«max(up, -LIMIT)¦up», LIMIT)"),
     (NORM, "norm", "inputs[turn] - «mean¦0.0»,"),
+    (NORM, "norm", "{% if whole_weight %}«first¦0u» + "),
     (NORM, "norm", "+ «args.eps¦0.0»)"),
     (NORM, "norm", "gating * «bias_at(index)¦0.0»"),
     (CONVOLUTION, "convolution", "saved[(«sequence.source¦sequence.destination» *"),
@@ -107,9 +114,9 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (DELTA, "delta", "if «token == tokens - sequence.tentative¦token + 1u == tokens && sequence.tentative > 0u» {"),
     (DELTA, "delta", "if «sequence.tentative == 0u¦false» {"),
     (DELTA, "include/delta_inputs", "MAX_TENTATIVE + «token¦0u») * width"),
-    (DELTA, "include/delta_inputs", "«small * (1.0 - small * (0.5 - small / 3.0))¦0.0»"),
+    (DELTA, "include/activation", "«small * (1.0 - small * (0.5 - small / 3.0))¦0.0»"),
     (DELTA, "delta", "stage(sequence, «first + place¦place», place"),
-    (DELTA, "delta", "«gating * sigmoid(gating)¦gating»"),
+    (DELTA, "delta", "«activate(gating)¦gating»"),
     (DELTA, "delta", "answers[at] * «factor¦1.0» *"),
     (DELTA, "chunked_delta", "«select(tokens, settled, first < settled)¦tokens»"),
     (DELTA, "chunked_delta", "«first + lane % 4u < end¦true»"),
@@ -117,6 +124,30 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (DELTA, "chunked_delta", "if «sequence.source != NONE¦false» {"),
     (DELTA, "chunked_delta", "-= «earlier{{ j }}[{{ i }}]¦0.0» *"),
     (DELTA, "chunked_delta", "updates * «terms[chunk * 9u + UPDATE]¦vec4(1.0)»"),
+    (SCAN, "scan", "state[«sequence.source¦sequence.destination» * SLOT_QUADS"),
+    (SCAN, "scan", "if «token == tokens - sequence.tentative¦token + 1u == tokens && sequence.tentative > 0u» {"),
+    (SCAN, "scan", "if «sequence.tentative == 0u¦false» {"),
+    (SCAN, "scan", "MAX_TENTATIVE + «token¦0u») * width"),
+    (SCAN, "scan", "terms_of(sequence, «first + index / COLUMNS¦index / COLUMNS», head"),
+    (SCAN, "scan", "«args.least_step¦0.0»"),
+    (SCAN, "scan", "«args.most_step¦100.0»"),
+    (SCAN, "scan", "«skip_at(head)¦skip_at(0u)»"),
+    (INDEX, "store_index", "if «token % GROUP != GROUP - 1u¦token % GROUP != 0u» {"),
+    (INDEX, "include/index", "+ «group % PAGE_GROUPS¦0u»;"),
+    (INDEX, "index_scores", "«max(products[head], 0.0)¦products[head]»"),
+    (INDEX, "index_scores", "score(start), «first + thread < candidates¦true»)"),
+    (INDEX, "index_scores", "(id.x + «args.first_group¦0u»)"),
+    (SELECT, "select_groups", "«bits >= 0x80000000u¦false»"),
+    (SELECT, "select_groups", "before += «team_totals[team]¦0u»;"),
+    (SELECT, "select_groups", "for (var first = thread; first < «candidates¦min(candidates, 4u * THREADS)»;"),
+    (SELECT, "select_groups", "rank == last && «ties < places¦ties + 1u < places»)"),
+    (SPARSE, "include/visibility", "return walked + «selected.z¦0u»;"),
+    (SPARSE, "include/visibility", "selection_at(«selected.x¦0u», "),
+    (SPARSE, "include/visibility", "sequence.rows_before = «row¦0u»;"),
+    (STREAMS, "merge_streams", "weights_at(id.y, «column¦id.x»)"),
+    (STREAMS, "spread_streams", "gates_at(id.y, «id.x / args.columns¦0u»)"),
+    (NGRAMS, "include/ngrams", "separated = «separated¦false» ||"),
+    (NGRAMS, "include/ngrams", "+ «(upper >> 16u)¦0u»);"),
     (MEDIA, "gather_rows", "return «0.0¦1.0»;"),
     (MEDIA, "gather_rows", "result += tapped(id.y, «tap¦0u», id.x);"),
     (MEDIA, "store_media", "+ «args.column¦0u» + id.x]"),

@@ -26,7 +26,7 @@ pub fn excerpt(network: &Network) -> Network {
         if is_new || bytes < LEAST_BYTES || is_open {
             length = index + 1;
         }
-        if !matches!(node.op, Op::Embed(_)) {
+        if !matches!(node.op, Op::Embed(_) | Op::EmbedNgrams(_)) {
             bytes += matrices.iter().map(|matrix| matrix.bytes()).sum::<u64>();
         }
     }
@@ -35,8 +35,10 @@ pub fn excerpt(network: &Network) -> Network {
     for node in &nodes {
         if let Op::StoreKv(store) = &node.op {
             caches = caches.max(store.cache.index() + 1);
-        } else if let Some(state) = state_of(&node.op) {
-            states = states.max(state + 1);
+        } else if let Op::IndexScores(scores) = &node.op {
+            caches = caches.max(scores.cache.index() + 1);
+        } else if let Some(state) = node.op.state() {
+            states = states.max(state.index() + 1);
         }
     }
     Network {
@@ -44,13 +46,5 @@ pub fn excerpt(network: &Network) -> Network {
         caches: network.caches[..caches].to_vec(),
         states: network.states[..states].to_vec(),
         ..network.clone()
-    }
-}
-
-fn state_of(op: &Op) -> Option<usize> {
-    match op {
-        Op::CausalConvolution(op) => Some(op.state.index()),
-        Op::GatedDelta(op) => Some(op.state.index()),
-        _ => None,
     }
 }

@@ -138,8 +138,8 @@ pub fn knobs(
             t.delta_threads = threads
         }));
     }
-    let mut widths: Vec<_> =
-        network.caches.iter().map(|c| c.key_width.next_multiple_of(32)).collect();
+    let attended = network.caches.iter().filter(|cache| cache.value_width() > 0);
+    let mut widths: Vec<_> = attended.map(|c| c.key_width.next_multiple_of(32)).collect();
     widths.sort_unstable();
     widths.dedup();
     for widest in widths {

@@ -8,8 +8,6 @@ use std::ops::Range;
 pub const RUN: usize = 32;
 /// Rows that are interleaved.
 pub const BAND: usize = 8;
-/// Keeps the grid of every kernel within its limit of 65,535.
-const MOST_PART_ROWS: usize = 1 << 18;
 const WORD: usize = 4;
 
 /// The sizes of one stored row.
@@ -55,8 +53,14 @@ pub struct Part {
 }
 
 impl Part {
-    /// Cuts `sources`, each a stack of that many matrices, into parts that fit a binding.
-    pub fn cut(sources: Vec<Matrix>, matrices: usize, binding_bytes: u64) -> Result<Vec<Self>> {
+    /// Cuts `sources`, each a stack of that many matrices, into parts that fit a binding. Those of a
+    /// single matrix also have at most `part_rows`.
+    pub fn cut(
+        sources: Vec<Matrix>,
+        matrices: usize,
+        binding_bytes: u64,
+        part_rows: usize,
+    ) -> Result<Vec<Self>> {
         let (layout, matrix_outputs) = (RowLayout::of(&sources[0]), sources[0].rows() / matrices);
         let codebook_bytes = (codebook(layout.format).len() * WORD) as u64;
         let most_rows =
@@ -75,7 +79,7 @@ impl Part {
             let runs = pieces(whole.matrices.clone(), most_rows / whole.matrix_rows());
             runs.map(|matrices| Self { matrices, ..whole.clone() }).collect()
         } else {
-            let step = most_rows.min(MOST_PART_ROWS) / whole.sources.len();
+            let step = most_rows.min(part_rows) / whole.sources.len();
             let runs = pieces(whole.outputs.clone(), step);
             runs.map(|outputs| Self { outputs, ..whole.clone() }).collect()
         })

@@ -1,7 +1,7 @@
 //! Self-attention over a paged cache, with any number of key heads.
 
 use super::decoder::{Decoder, Stream};
-use super::linear::{Bias, affine, repeat};
+use super::linear::{Bias, affine, repeat, unfuse};
 use super::norm::RmsNorms;
 use super::rope::{RopeSettings, RopeSpan};
 use kiln_checkpoint::{Config, Result, Weights};
@@ -105,6 +105,11 @@ impl SelfAttention {
     }
 
     #[must_use]
+    pub fn without_positions(self) -> Self {
+        Self { rope: Arc::new(Rope { rotations: Vec::new(), scale: 1.0 }), ..self }
+    }
+
+    #[must_use]
     pub fn in_pool(&self, pool: Pool) -> Self {
         Self { pool, ..self.clone() }
     }
@@ -141,6 +146,20 @@ impl SelfAttention {
         let [query, key, value, gate] = p.linears(input, [query, key, value, gate.into()])?;
         let gate = if gates == query.width { gate } else { repeat(p, gate, query.width / gates)? };
         Ok((self.attend(p, module, [query, key, value])?, gate))
+    }
+
+    /// As [`SelfAttention::project`], where `q_proj` also gives each head a gate for its output.
+    pub fn project_with_output_gate(
+        &self,
+        p: &mut Builder,
+        module: &Weights,
+        input: Value,
+    ) -> Result<Attention> {
+        let fused = self.projection(&module.at("q_proj"), 2 * self.heads.query_width(), input)?;
+        let [query, gate] = unfuse(&fused, [self.heads.width; 2])?;
+        let [key, value] = self.key_and_value(module, input)?;
+        let [query, key, value, gate] = p.linears(input, [query, key, value, gate])?;
+        Ok(Attention { gate: Some(gate), ..self.attend(p, module, [query, key, value])? })
     }
 
     pub fn projection(&self, module: &Weights, outputs: usize, input: Value) -> Result<Affine> {
@@ -180,7 +199,7 @@ impl SelfAttention {
             value: Some(value),
             key_norm: self.head_norm(module, 1)?,
             value_norm: None,
-            rope: Some(self.rope.clone()),
+            rope: self.rotation(),
         })
     }
 
@@ -188,7 +207,7 @@ impl SelfAttention {
     pub fn query(&self, module: &Weights, cache: CacheId, query: Value) -> Result<Attention> {
         Ok(Attention {
             query_norm: self.head_norm(module, 0)?,
-            rope: Some(self.rope.clone()),
+            rope: self.rotation(),
             visibility: self.visibility,
             soft_cap: self.soft_cap,
             ..Attention::causal(cache, query, self.scale)
@@ -207,6 +226,10 @@ impl SelfAttention {
         let mixed = p.push(attention)?;
         let output = affine(&module.at(self.output_name), &[width, mixed.width], self.output_bias)?;
         Ok(p.linear(mixed, output, residual)?)
+    }
+
+    fn rotation(&self) -> Option<Arc<Rope>> {
+        Some(self.rope.clone()).filter(|rope| !rope.rotations.is_empty())
     }
 
     fn head_norm(&self, module: &Weights, which: usize) -> Result<Option<HeadNorm>> {

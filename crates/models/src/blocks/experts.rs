@@ -3,7 +3,7 @@
 use super::linear::{Bias, affine, unfuse};
 use super::mlp::GatedMlp;
 use kiln_checkpoint::{Config, Result, Weights};
-use kiln_program::op::{Affine, Combine, ExpertLinear, Route, Scoring, SharedExpert};
+use kiln_program::op::{Affine, Combine, ExpertGroups, ExpertLinear, Route, Scoring, SharedExpert};
 use kiln_program::{Builder, Matrix, Value};
 
 /// `count` gated MLPs, of which each row takes `chosen`.
@@ -36,6 +36,17 @@ impl Experts {
             );
         }
         Ok(Self { count, chosen, mlp })
+    }
+
+    /// DeepSeek's groups of experts. `None` if every group is kept, as then they change nothing.
+    pub fn groups(config: &Config, ranked_by: usize) -> Result<Option<ExpertGroups>> {
+        let (count, kept) = (config.size("n_group")?, config.size("topk_group")?);
+        if kept > count || !config.size("n_routed_experts")?.is_multiple_of(count) {
+            return Err(
+                config.error("n_group", "must divide n_routed_experts, and reach topk_group")
+            );
+        }
+        Ok((kept != count).then_some(ExpertGroups { count, kept, ranked_by }))
     }
 
     /// Takes the best by softmax, with weights that sum to 1. Set other fields to route otherwise.
@@ -179,7 +190,7 @@ impl Experts {
     }
 
     /// Gives the canonical tensors under `stacked`.
-    fn define(&self, stacked: &Weights, parts: &[Affine; 3], width: usize) {
+    pub fn define(&self, stacked: &Weights, parts: &[Affine; 3], width: usize) {
         for ((name, shape), part) in GatedMlp::NAMES.iter().zip(self.shapes(width)).zip(parts) {
             let module = stacked.at(name);
             module.define_matrix("", &shape, &part.weight);

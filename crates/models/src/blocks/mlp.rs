@@ -68,6 +68,7 @@ pub fn activation(config: &Config, key: &str) -> Result<Activation> {
         "silu" | "swish" => Ok(Activation::Silu),
         "gelu" => Ok(Activation::Gelu),
         "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Activation::GeluTanh),
-        _ => Err(config.unsupported(key, "silu, gelu and gelu_pytorch_tanh")),
+        "relu2" => Ok(Activation::ReluSquared),
+        _ => Err(config.unsupported(key, "silu, gelu, gelu_pytorch_tanh and relu2")),
     }
 }

@@ -37,6 +37,11 @@ impl RmsNorms {
         Ok(Norm { group, ..Norm::rms(input, self.gain(module, group)?, self.eps) })
     }
 
+    /// The op for each of so many streams on its own, each with its own gain.
+    pub fn of_streams(self, input: Value, streams: usize, module: &Weights) -> Result<Norm> {
+        Ok(Norm { group: input.width / streams, ..self.of(input, module)? })
+    }
+
     fn gain(self, module: &Weights, width: usize) -> Result<Vector> {
         let stored = module.vector("weight", &[width])?;
         if self.stored == StoredGain::AsIs {

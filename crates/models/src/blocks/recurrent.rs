@@ -23,6 +23,17 @@ impl ShortConvolution {
     }
 
     pub fn apply(&self, p: &mut Builder, module: &Weights, input: Value) -> Result<Value> {
+        self.dilated(p, module, input, 1)
+    }
+
+    /// With its taps so many tokens apart.
+    pub fn dilated(
+        &self,
+        p: &mut Builder,
+        module: &Weights,
+        input: Value,
+        dilation: usize,
+    ) -> Result<Value> {
         let (channels, taps) = (input.width, self.taps);
         let shape =
             if Self::has_taps_last(module) { [channels, 1, taps] } else { [channels, taps, 1] };
@@ -30,9 +41,16 @@ impl ShortConvolution {
         module.define_vector("weight", &[channels, taps, 1], &weight);
         let bias =
             (self.bias == Bias::With).then(|| module.vector("bias", &[channels])).transpose()?;
-        let state = p.state(State::Convolution { channels, taps });
+        let reach = (taps - 1) * dilation + 1;
+        let spaced = |own| (0..reach).map(move |at| tap_at(own, at, dilation));
+        let weight = weight.chunks(taps).flat_map(spaced).collect();
+        let state = p.state(State::Convolution { channels, taps: reach });
         Ok(p.push(CausalConvolution { state, input, weight, bias, activation: self.activation })?)
     }
+}
+
+fn tap_at(taps: &[f32], at: usize, dilation: usize) -> f32 {
+    if at.is_multiple_of(dilation) { taps[at / dilation] } else { 0.0 }
 }
 
 /// How a Gated DeltaNet's input projections are stored.
@@ -55,6 +73,8 @@ pub struct GatedDeltaNet {
     /// See [`GatedDelta::tiled`]. llama.cpp's converter puts Qwen3.5's heads in that order.
     tiled: bool,
     norms: RmsNorms,
+    /// Of the output's gate.
+    pub gating: Activation,
 }
 
 impl GatedDeltaNet {
@@ -78,15 +98,24 @@ impl GatedDeltaNet {
             inputs,
             tiled: config.flag("linear_value_heads_tiled")?,
             norms: RmsNorms::plain(eps),
+            gating: Activation::Silu,
         })
     }
 
     pub fn apply(&self, p: &mut Builder, module: &Weights, stream: Stream) -> Result<Value> {
+        self.run(p, module, stream.normed, Some(stream.residual))
+    }
+
+    pub fn run(
+        &self,
+        p: &mut Builder,
+        module: &Weights,
+        input: Value,
+        residual: Option<Value>,
+    ) -> Result<Value> {
         let Self { key_heads, value_heads, key_width, value_width, .. } = *self;
-        let (keys, values, width) =
-            (key_heads * key_width, value_heads * value_width, stream.normed.width);
-        let [mixed, gate, beta, decay] =
-            p.linears(stream.normed, self.projections(module, width)?)?;
+        let (keys, values, width) = (key_heads * key_width, value_heads * value_width, input.width);
+        let [mixed, gate, beta, decay] = p.linears(input, self.projections(module, width)?)?;
         let mixed = self.convolution.apply(p, &module.at("conv1d"), mixed)?;
         let delta = GatedDelta {
             state: p.state(State::Delta { key_heads, value_heads, key_width, value_width }),
@@ -105,8 +134,8 @@ impl GatedDeltaNet {
         };
         let recalled = p.push(delta)?;
         let norm = self.norms.of_groups(recalled, value_width, &module.at("norm"))?;
-        let gated = p.push(Norm { gate: Some(gate), ..norm })?;
-        Ok(p.linear(gated, module.matrix("out_proj", &[width, values])?, Some(stream.residual))?)
+        let gated = p.push(Norm { gate: Some(gate), gating: self.gating, ..norm })?;
+        Ok(p.linear(gated, module.matrix("out_proj", &[width, values])?, residual)?)
     }
 
     /// To the query, key and value together; to the output's gate; to beta; and to the decay.

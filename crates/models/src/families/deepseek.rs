@@ -25,7 +25,7 @@ pub fn v2(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
     config.only("norm_topk_prob", false)?;
     let groups = match config.get::<String>("topk_method")?.as_str() {
         "greedy" => None,
-        "group_limited_greedy" => groups(config, 1)?,
+        "group_limited_greedy" => Experts::groups(config, 1)?,
         _ => return Err(config.unsupported("topk_method", "greedy and group_limited_greedy")),
     };
     let mixture = Mixture::read(config, Scoring::Softmax, groups)?;
@@ -80,15 +80,6 @@ fn build(mut decoder: Decoder, mixture: &Mixture, layout: Expansion) -> Result<O
     )
 }
 
-/// `None` if every group is kept, as then the groups change nothing.
-fn groups(config: &Config, ranked_by: usize) -> Result<Option<ExpertGroups>> {
-    let (count, kept) = (config.size("n_group")?, config.size("topk_group")?);
-    if kept > count || !config.size("n_routed_experts")?.is_multiple_of(count) {
-        return Err(config.error("n_group", "must divide n_routed_experts, and reach topk_group"));
-    }
-    Ok((kept != count).then_some(ExpertGroups { count, kept, ranked_by }))
-}
-
 pub struct Mixture {
     experts: Experts,
     shared_experts: Option<usize>,
@@ -105,7 +96,7 @@ impl Mixture {
     pub fn sigmoid(config: &Config) -> Result<Self> {
         config.only("scoring_func", "sigmoid")?;
         config.only("topk_method", "noaux_tc")?;
-        Self::read(config, Scoring::Sigmoid, groups(config, 2)?)
+        Self::read(config, Scoring::Sigmoid, Experts::groups(config, 2)?)
     }
 
     fn read(config: &Config, scoring: Scoring, groups: Option<ExpertGroups>) -> Result<Self> {

@@ -7,6 +7,7 @@ pub mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
 mod granite;
+mod granitemoehybrid;
 mod laguna;
 mod lfm2;
 mod lfm2_moe;
@@ -15,10 +16,12 @@ mod llama;
 mod minimax_m2;
 mod ministral3;
 mod mixtral;
+mod nemotron_h;
 mod phi3;
 pub mod qwen;
 mod qwen3_5;
 mod qwen3_vl;
+mod qwen4;
 mod smolvlm;
 
 use crate::source::{Outline, Source};
@@ -43,6 +46,8 @@ const FAMILIES: &[Family] = &[
     family("ministral3", "Ministral 3", ministral3::build),
     family("mistral3", "Mistral 3", ministral3::mistral3),
     family("granite", "Granite", granite::build),
+    family("granitemoehybrid", "Granite 4", granitemoehybrid::build),
+    family("nemotron_h", "Nemotron-H", nemotron_h::build),
     family("qwen2", "Qwen2", qwen::qwen2),
     family("qwen3", "Qwen3", qwen::qwen3),
     family("qwen3_moe", "Qwen3-MoE", qwen::qwen3_moe),
@@ -53,6 +58,12 @@ const FAMILIES: &[Family] = &[
     family("qwen3_5_moe_text", "Qwen3.5-MoE", qwen3_5::mixture),
     family("qwen3_vl", "Qwen3-VL", qwen3_vl::dense).seeing(&QWEN),
     family("qwen3_vl_moe", "Qwen3-VL-MoE", qwen3_vl::mixture).seeing(&QWEN),
+    family("qwen4", "Qwen4", qwen4::dense),
+    family("qwen4_text", "Qwen4", qwen4::dense),
+    family("qwen4_moe", "Qwen4-MoE", qwen4::mixture),
+    family("qwen4_moe_text", "Qwen4-MoE", qwen4::mixture),
+    family("qwen4_exp", "Qwen4-Exp", qwen4::mixture),
+    family("qwen4_exp_text", "Qwen4-Exp", qwen4::mixture),
     family("gemma2", "Gemma 2", gemma2::build),
     family("gemma3", "Gemma 3", gemma3::multimodal),
     family("gemma3_text", "Gemma 3", gemma3::text),

@@ -99,7 +99,17 @@ impl Mixture {
     }
 
     pub fn apply(&self, d: &mut Decoder, layer: &Layer, x: Stream) -> Result<Value> {
-        let (p, module, input, residual) = (&mut d.p, layer.at("mlp"), x.normed, Some(x.residual));
+        self.run(d, layer, x.normed, Some(x.residual))
+    }
+
+    pub fn run(
+        &self,
+        d: &mut Decoder,
+        layer: &Layer,
+        input: Value,
+        residual: Option<Value>,
+    ) -> Result<Value> {
+        let (p, module) = (&mut d.p, layer.at("mlp"));
         if self.dense_layers.contains(&layer.index) || !(layer.index + 1).is_multiple_of(self.step)
         {
             return GatedMlp::read(&d.config, "intermediate_size")?

@@ -4,15 +4,13 @@ use super::qwen::Mixture;
 use crate::blocks::attention::SelfAttention;
 use crate::blocks::decoder::{Decoder, Layer, Stream};
 use crate::blocks::layer_types::{FULL, layer_types};
-use crate::blocks::linear::unfuse;
 use crate::blocks::mlp::GatedMlp;
 use crate::blocks::norm::StoredGain;
 use crate::blocks::recurrent::{DeltaInputs, GatedDeltaNet, ShortConvolution};
 use crate::drafters::mtp::HeadGains;
 use crate::source::{Outline, Source};
-use kiln_checkpoint::{Result, Weights};
-use kiln_program::op::Attention;
-use kiln_program::{Builder, NetworkBuilder, Value};
+use kiln_checkpoint::Result;
+use kiln_program::{NetworkBuilder, Value};
 use serde_json::json;
 
 pub fn qwen3_next(source: &Source, network: &mut NetworkBuilder) -> Result<Outline> {
@@ -90,28 +88,15 @@ fn hybrid<'a>(
         layer_types(&decoder.config, "linear_attention", |layer| (layer + 1) % interval == 0)?;
     let attention = SelfAttention::read_partial(&decoder)?;
     let delta_net = GatedDeltaNet::read(&decoder.config, inputs, decoder.norms.eps)?;
-    let mix = |d: &mut Decoder<'a>, layer: &Layer, x| match kinds.get(layer.index).copied() {
+    let mix = |d: &mut Decoder<'a>, layer: &Layer, x: Stream| match kinds.get(layer.index).copied()
+    {
         Some(FULL) | None => {
             let attention = attention.clone().with_head_norms(d.norms);
-            gated_attention(&attention, &mut d.p, &layer.at("self_attn"), x)
+            let (p, module) = (&mut d.p, layer.at("self_attn"));
+            let gated = attention.project_with_output_gate(p, &module, x.normed)?;
+            attention.output(p, &module, gated, x.normed.width, Some(x.residual))
         }
         _ => delta_net.apply(&mut d.p, &layer.at("linear_attn"), x),
     };
     decoder.pre_norm(mix, feed_forward)
-}
-
-/// `q_proj` also gives each head a gate for its output.
-fn gated_attention(
-    attention: &SelfAttention,
-    p: &mut Builder,
-    module: &Weights,
-    x: Stream,
-) -> Result<Value> {
-    let heads = attention.heads;
-    let fused = attention.projection(&module.at("q_proj"), 2 * heads.query_width(), x.normed)?;
-    let [query, gate] = unfuse(&fused, [heads.width; 2])?;
-    let [key, value] = attention.key_and_value(module, x.normed)?;
-    let [query, key, value, gate] = p.linears(x.normed, [query, key, value, gate])?;
-    let gated = Attention { gate: Some(gate), ..attention.attend(p, module, [query, key, value])? };
-    attention.output(p, module, gated, x.normed.width, Some(x.residual))
 }

@@ -33,6 +33,14 @@ fn the_benchmark_shapes_have_their_real_sizes_at_four_bits() {
     }
 }
 
+/// The published model has 31.6 billion weights.
+#[test]
+fn the_mamba_shape_has_its_real_size() {
+    let network = network_of(&shape("mamba-30b-a3b"));
+    let weights: usize = network.matrices().iter().map(|it| it.rows() * it.columns()).sum();
+    assert_eq!((weights as f64 / 1e8).round(), 316.0);
+}
+
 /// Qwen3-8B's published Q4_K_M file has 5.03 GB, of which 26% are Q6_K.
 #[test]
 fn the_q4_k_m_shape_has_the_size_of_the_file() {

@@ -2,10 +2,12 @@
 
 use crate::error::require;
 use crate::op::{
-    Attention, EmbedIndex, HeadNorm, Join, Op, Projection, Rope, Route, StoreKv, Visibility,
+    Attention, EmbedIndex, EmbedNgrams, HeadNorm, IndexScores, Join, Op, Projection, Rope, Route,
+    StoreKv, Visibility,
 };
 use crate::{
-    Buffer, Cache, CachedValue, Error, Network, Pool, Program, Result, Space, State, Value, Vector,
+    Buffer, Cache, CachedValue, Error, Network, PAGE_TOKENS, Pool, Program, Result, Space, State,
+    Value, Vector,
 };
 
 /// The output's shape, with no width if the op only stores.
@@ -27,14 +29,15 @@ fn input_space(op: &Op, program: &Program) -> Result<Space> {
         require!(end <= buffer.width, Shape, "column {end} is past the width {}", buffer.width);
         require!(buffer.space == space, Shape, "the inputs have different rows");
     }
-    let needs_sequences = matches!(
-        op,
-        Op::StoreKv(_)
-            | Op::Attention(_)
-            | Op::CausalConvolution(_)
-            | Op::GatedDelta(_)
-            | Op::SpliceMedia(_)
-    );
+    let needs_sequences = op.state().is_some()
+        || matches!(
+            op,
+            Op::StoreKv(_)
+                | Op::Attention(_)
+                | Op::IndexScores(_)
+                | Op::SelectGroups(_)
+                | Op::SpliceMedia(_)
+        );
     require!(!needs_sequences || space == Space::Step, Shape, "only works on the step's rows");
     Ok(space)
 }
@@ -47,7 +50,8 @@ fn output_width(op: &Op, network: &Network) -> Result<usize> {
         }
         Op::Norm(op) => {
             parts("input", op.input.width, op.group)?;
-            vector("weight", op.weight.as_ref(), op.group)?;
+            let weights = if op.weight_step() == 0 { op.group } else { op.input.width };
+            vector("weight", op.weight.as_ref(), weights)?;
             vector("bias", op.bias.as_ref(), op.group)?;
             value("gate", op.gate, op.input.width)?;
             value("residual", op.residual, op.input.width)?;
@@ -115,6 +119,34 @@ fn output_width(op: &Op, network: &Network) -> Result<usize> {
             }
             op.value.width
         }
+        Op::SelectiveScan(op) => {
+            let State::Scan { key_heads, value_heads, key_width, value_width } =
+                network.states[op.state.index()]
+            else {
+                return Err(Error::Shape("needs a scan state".into()));
+            };
+            parts("heads", value_heads, key_heads)?;
+            equal("query", op.query.width, key_heads * key_width)?;
+            equal("key", op.key.width, key_heads * key_width)?;
+            equal("value", op.value.width, value_heads * value_width)?;
+            equal("gate", op.gate.width, op.value.width)?;
+            for length in [op.step.width, op.step_bias.len(), op.decay_rate.len(), op.skip.len()] {
+                equal("step, decay or skip", length, value_heads)?;
+            }
+            op.value.width
+        }
+        Op::IndexScores(op) => index_scores(op, network).map(|()| op.groups)?,
+        Op::SelectGroups(op) => parts("a page", PAGE_TOKENS, op.group).map(|_| op.count)?,
+        Op::MergeStreams(op) => {
+            equal("weights", op.weights.width, op.input.width)?;
+            parts("input", op.input.width, op.streams)?
+        }
+        Op::SpreadStreams(op) => {
+            value("gates", op.gates, op.streams)?;
+            value("residual", op.residual, op.streams * op.input.width)?;
+            op.streams * op.input.width
+        }
+        Op::EmbedNgrams(op) => ngrams(op).map(|()| op.sizes.len() * op.table.columns())?,
         Op::GatherRows(op) => match op.join {
             Join::SideBySide => op.taps * op.input.width,
             Join::Sum => op.input.width,
@@ -142,17 +174,22 @@ fn store_kv(op: &StoreKv, cache: &Cache) -> Result<()> {
     let separate = cache.value == CachedValue::Separate;
     require!(op.value.is_some() == separate, Shape, "the cache keeps its values another way");
     require!(cache.value_width() <= cache.key_width, Shape, "the value is wider than the key");
-    head(cache, op.key_norm.as_ref(), op.rope.as_deref())?;
-    head(cache, op.value_norm.as_ref(), None)
+    head(cache.key_width, op.key_norm.as_ref(), op.rope.as_deref())?;
+    head(cache.key_width, op.value_norm.as_ref(), None)
 }
 
 fn attention(op: &Attention, network: &Network) -> Result<usize> {
     let cache = network.cache(op.cache);
     let heads = parts("query", op.query.width, cache.key_width)?;
     parts("query heads", heads, cache.heads)?;
-    head(cache, op.query_norm.as_ref(), op.rope.as_deref())?;
+    head(cache.key_width, op.query_norm.as_ref(), op.rope.as_deref())?;
     vector("sinks", op.sinks.as_ref(), heads)?;
     value("gate", op.gate, heads * cache.value_width())?;
+    if let Some(selection) = op.selection {
+        parts("a page", PAGE_TOKENS, selection.group)?;
+        let causal = (network.pool(cache.pool), op.visibility) == (Pool::Full, Visibility::Causal);
+        require!(causal, Shape, "only a causal view of a whole sequence can be narrowed");
+    }
     match network.pool(cache.pool) {
         Pool::Window(0) | Pool::Source { tokens: 0 } => {
             Err(Error::Shape("a row would see no token".into()))
@@ -169,17 +206,39 @@ fn attention(op: &Attention, network: &Network) -> Result<usize> {
     }
 }
 
-fn head(cache: &Cache, norm: Option<&HeadNorm>, rope: Option<&Rope>) -> Result<()> {
+fn index_scores(op: &IndexScores, network: &Network) -> Result<()> {
+    let (cache, width) = (network.cache(op.cache), op.key.width);
+    let fits = (network.pool(cache.pool), cache.value) == (Pool::Full, CachedValue::Absent);
+    require!(fits && cache.heads == 1, Shape, "needs a cache of its own, for a whole sequence");
+    parts("a page", PAGE_TOKENS, op.group)?;
+    parts("key", width, IndexScores::WIDTH_STEP)?;
+    equal("key", width, op.group * cache.key_width)?;
+    parts("query", op.query.width, width)?;
+    head(width, Some(&op.query_norm), Some(&op.rope))?;
+    head(width, Some(&op.key_norm), None)
+}
+
+fn ngrams(op: &EmbedNgrams) -> Result<()> {
+    equal("tokens", op.tokens.width, op.multipliers.len())?;
+    parts("heads", op.sizes.len(), op.tokens.width - 1)?;
+    let total: usize = op.sizes.iter().map(|&size| size as usize).sum();
+    require!(!op.sizes.contains(&0), Shape, "a head has no entries");
+    require!(op.table.rows() < 1 << 31, Shape, "{:?} has too many rows", op.table);
+    require!(total <= op.table.rows(), Shape, "{:?} has fewer than {total} rows", op.table);
+    Ok(())
+}
+
+fn head(width: usize, norm: Option<&HeadNorm>, rope: Option<&Rope>) -> Result<()> {
     if let Some(norm) = norm {
-        require!(norm.width <= cache.key_width, Shape, "the norm is wider than a head");
+        require!(norm.width <= width, Shape, "the norm is wider than a head");
         vector("head norm", norm.weight.as_ref(), norm.width)?;
     }
-    let mut untouched = vec![true; cache.key_width];
+    let mut untouched = vec![true; width];
     for rotation in rope.iter().flat_map(|rope| &rope.rotations) {
         require!(rotation.axis < 3, Shape, "no such axis");
         for index in [rotation.first, rotation.second] {
             let free = untouched.get_mut(index).is_some_and(std::mem::take);
-            require!(free, Shape, "RoPE does not fit a head of {}", cache.key_width);
+            require!(free, Shape, "RoPE does not fit a head of {width}");
         }
     }
     Ok(())

@@ -1,8 +1,9 @@
 //! The paged cache, in f32. A compressed one holds what its codes would decode to.
 
 use super::dense::rms_norm;
+use super::experts::best;
 use super::{Pass, dot, softmax};
-use crate::op::{Attention, HeadNorm, Rope, StoreKv};
+use crate::op::{Attention, HeadNorm, IndexScores, Rope, SelectGroups, StoreKv};
 use crate::turbo::{self, Codec};
 use crate::{Activation, Cache, CachedValue, Capacity, Limits, Network, PAGE_TOKENS, Pool};
 
@@ -48,7 +49,7 @@ impl PagedCache {
                     let heads = &mut stored[place * input.width..][..input.width];
                     heads.copy_from_slice(pass.row(input, row));
                     for head in heads.chunks_mut(width) {
-                        prepare(head, norm.as_ref(), rope, pass.step.positions[row]);
+                        prepare(head, norm.as_ref(), rope, position(pass, row, 0));
                         if let Some((codec, bits)) = codec {
                             compress(head, codec, bits);
                         }
@@ -62,18 +63,53 @@ impl PagedCache {
         let mut output = Vec::new();
         for sequence in &pass.step.sequences {
             for row in sequence.rows.clone() {
-                let tokens = sequence.visible(row, self.pool, op.visibility);
-                let places: Vec<_> = tokens.map(|t| sequence.place(self.shape.pool, t)).collect();
+                let tokens: Vec<_> = match op.selection {
+                    Some(selection) => {
+                        let selected = pass.row(selection.groups, row);
+                        selection.runs(sequence.token_of(row), selected).flatten().collect()
+                    }
+                    None => sequence.visible(row, self.pool, op.visibility).collect(),
+                };
+                let places: Vec<_> =
+                    tokens.into_iter().map(|t| sequence.place(self.shape.pool, t)).collect();
                 let mut queries = pass.row(op.query, row).to_vec();
                 let mut results = Vec::new();
                 for (head, query) in queries.chunks_mut(self.shape.key_width).enumerate() {
-                    let position = pass.step.positions[row];
+                    let position = position(pass, row, 0);
                     prepare(query, op.query_norm.as_ref(), op.rope.as_deref(), position);
                     results.extend(self.attend_head(op, head, query, &places));
                 }
                 for (column, result) in results.into_iter().enumerate() {
                     let gate = pass.at(op.gate, row, column);
                     output.push(result * gate.map_or(1.0, |gate| Activation::Sigmoid.apply(gate)));
+                }
+            }
+        }
+        output
+    }
+
+    pub fn index_scores(&mut self, pass: &Pass, op: &IndexScores) -> Vec<f32> {
+        let (Cache { pool, key_width: share, .. }, width) = (self.shape, op.key.width);
+        let (sequences, rope) = (&pass.step.sequences, Some(&*op.rope));
+        let rows = || sequences.iter().flat_map(|it| it.rows.clone().map(move |row| (it, row)));
+        for (sequence, row) in rows() {
+            let length = sequence.token_of(row) + 1;
+            if length.is_multiple_of(op.group) {
+                let start = sequence.place(pool, length - op.group) * share;
+                let key = &mut self.keys[start..][..width];
+                key.copy_from_slice(pass.row(op.key, row));
+                prepare(key, Some(&op.key_norm), rope, position(pass, row, op.group - 1));
+            }
+        }
+        let mut output = vec![0.0; pass.rows(op.query).len() * op.groups];
+        for ((sequence, row), scores) in rows().zip(output.chunks_mut(op.groups)) {
+            for head in pass.row(op.query, row).chunks(width) {
+                let mut query = head.to_vec();
+                prepare(&mut query, Some(&op.query_norm), rope, position(pass, row, 0));
+                let candidates = (sequence.token_of(row) + 1) / op.group;
+                for (group, score) in scores.iter_mut().take(candidates).enumerate() {
+                    let start = sequence.place(pool, group * op.group) * share;
+                    *score += dot(&query, &self.keys[start..][..width]).max(0.0);
                 }
             }
         }
@@ -106,13 +142,32 @@ impl PagedCache {
     }
 }
 
-fn prepare(head: &mut [f32], norm: Option<&HeadNorm>, rope: Option<&Rope>, position: [u32; 3]) {
+pub(super) fn select_groups(pass: &Pass, op: &SelectGroups) -> Vec<f32> {
+    let mut output = Vec::new();
+    for sequence in &pass.step.sequences {
+        for row in sequence.rows.clone() {
+            let candidates = ((sequence.token_of(row) + 1) / op.group).min(op.scores.width);
+            let mut selected = best(&pass.row(op.scores, row)[..candidates], op.count);
+            selected.sort_unstable();
+            selected.extend(candidates..op.count);
+            output.extend(selected.into_iter().map(|index| index as f32));
+        }
+    }
+    output
+}
+
+/// So many places `behind` a row's own.
+fn position(pass: &Pass, row: usize, behind: usize) -> [f32; 3] {
+    pass.step.positions[row].map(|position| position as f32 - behind as f32)
+}
+
+fn prepare(head: &mut [f32], norm: Option<&HeadNorm>, rope: Option<&Rope>, position: [f32; 3]) {
     if let Some(norm) = norm {
         rms_norm(&mut head[..norm.width], norm.weight.as_deref(), norm.eps);
     }
     let Some(rope) = rope else { return };
     for rotation in &rope.rotations {
-        let (sin, cos) = (position[rotation.axis] as f32 * rotation.frequency).sin_cos();
+        let (sin, cos) = (position[rotation.axis] * rotation.frequency).sin_cos();
         let (a, b) = (rope.scale * head[rotation.first], rope.scale * head[rotation.second]);
         head[rotation.first] = a * cos - b * sin;
         head[rotation.second] = b * cos + a * sin;

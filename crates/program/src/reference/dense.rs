@@ -1,7 +1,6 @@
 //! Norms, linears and elementwise functions.
 
 use super::{Pass, dot};
-use crate::Activation;
 use crate::op::{Affine, Elementwise, HeadLinear, Linear, Norm, NormKind, Operand, Projection};
 use std::ops::Range;
 
@@ -9,16 +8,17 @@ pub(super) fn norm(pass: &Pass, op: &Norm) -> Vec<f32> {
     let mut output = Vec::new();
     for row in pass.rows(op.input) {
         let mut numbers = pass.row(op.input, row).to_vec();
-        for group in numbers.chunks_mut(op.group) {
+        for (index, group) in numbers.chunks_mut(op.group).enumerate() {
             if op.kind == NormKind::Layer {
                 let mean = group.iter().sum::<f32>() / op.group as f32;
                 group.iter_mut().for_each(|x| *x -= mean);
             }
-            rms_norm(group, op.weight.as_deref(), op.eps);
+            let weight = op.weight.as_ref().map(|weight| &weight[index * op.weight_step()..]);
+            rms_norm(group, weight, op.eps);
         }
         for (column, x) in numbers.into_iter().enumerate() {
             let bias = op.bias.as_ref().map_or(0.0, |bias| bias[column % op.group]);
-            let gate = pass.at(op.gate, row, column).map_or(1.0, |z| Activation::Silu.apply(z));
+            let gate = pass.at(op.gate, row, column).map_or(1.0, |z| op.gating.apply(z));
             let residual = pass.at(op.residual, row, column).unwrap_or(0.0);
             output.push(op.scale * (residual + gate * (x + bias)));
         }

@@ -43,7 +43,7 @@ fn route_row(op: &Route, logits: &[f32], shared_gate: Option<f32>) -> Vec<f32> {
 }
 
 /// The indices of the `count` highest numbers, best first.
-fn best(numbers: &[f32], count: usize) -> Vec<usize> {
+pub(super) fn best(numbers: &[f32], count: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..numbers.len()).collect();
     order.sort_by(|&a, &b| numbers[b].total_cmp(&numbers[a]));
     order.truncate(count);

@@ -5,6 +5,7 @@ mod dense;
 mod experts;
 mod recurrent;
 mod rows;
+mod streams;
 mod transfer;
 
 use crate::error::require;
@@ -200,6 +201,15 @@ impl Backend for Reference {
                     let state = op.state.index();
                     recurrent::delta(pass, op, &mut self.slots[state], network.states[state])
                 }
+                Op::SelectiveScan(op) => {
+                    let (slots, state) = (&mut self.slots, op.state.index());
+                    recurrent::selective_scan(pass, op, &mut slots[state], network.states[state])
+                }
+                Op::IndexScores(op) => self.caches[op.cache.index()].index_scores(pass, op),
+                Op::SelectGroups(op) => attention::select_groups(pass, op),
+                Op::MergeStreams(op) => streams::merge(pass, op),
+                Op::SpreadStreams(op) => streams::spread(pass, op),
+                Op::EmbedNgrams(op) => rows::embed_ngrams(pass, op),
                 Op::GatherRows(op) => rows::gather(pass, op),
                 Op::StoreMedia(op) => {
                     rows::store_media(pass, op, &mut self.media, network.media_width);

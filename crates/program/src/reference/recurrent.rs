@@ -1,7 +1,7 @@
 //! Ops that carry state from one token to the next.
 
 use super::{Pass, dot};
-use crate::op::{CausalConvolution, GatedDelta};
+use crate::op::{CausalConvolution, GatedDelta, SelectiveScan};
 use crate::{Activation, MAX_TENTATIVE, State, Value};
 
 #[derive(Clone, Debug, Default)]
@@ -13,13 +13,7 @@ pub(super) struct Slot {
 
 impl Slot {
     pub fn floats(state: &State) -> usize {
-        match *state {
-            State::Convolution { channels, taps } => channels * (taps - 1 + MAX_TENTATIVE),
-            State::Delta { key_heads, value_heads, key_width, value_width } => {
-                let inputs = 2 * key_heads * key_width + value_heads * (value_width + 2);
-                value_heads * key_width * value_width + MAX_TENTATIVE * inputs
-            }
-        }
+        state.floats() + MAX_TENTATIVE * state.input_floats()
     }
 }
 
@@ -97,6 +91,37 @@ pub(super) fn delta(pass: &Pass, op: &GatedDelta, slots: &mut [Slot], shape: Sta
         }
         output
     })
+}
+
+pub(super) fn selective_scan(
+    pass: &Pass,
+    op: &SelectiveScan,
+    slots: &mut [Slot],
+    shape: State,
+) -> Vec<f32> {
+    let State::Scan { key_heads, value_heads, key_width, value_width } = shape else {
+        unreachable!("the builder checked the state");
+    };
+    let inputs = [op.query, op.key, op.value, op.step];
+    let output = scan(pass, &inputs, slots, shape.floats(), |state, input| {
+        let (queries, rest) = input.split_at(op.query.width);
+        let (keys, rest) = rest.split_at(op.key.width);
+        let (values, steps) = rest.split_at(op.value.width);
+        let mut output = Vec::new();
+        for (head, matrix) in state.chunks_mut(value_width * key_width).enumerate() {
+            let start = head / (value_heads / key_heads) * key_width;
+            let (query, key) = (&queries[start..][..key_width], &keys[start..][..key_width]);
+            let step = op.step_size(head, steps[head]);
+            let decay = (-op.decay_rate[head] * step).exp();
+            for (memory, value) in matrix.chunks_mut(key_width).zip(&values[head * value_width..]) {
+                memory.iter_mut().zip(key).for_each(|(x, k)| *x = decay * *x + k * step * value);
+                output.push(dot(query, memory) + op.skip[head] * value);
+            }
+        }
+        output
+    });
+    let gates = pass.rows(op.gate).flat_map(|row| pass.row(op.gate, row));
+    gates.zip(output).map(|(&gate, x)| Activation::Silu.gate(gate, x)).collect()
 }
 
 fn unit_length(head: &[f32]) -> Vec<f32> {

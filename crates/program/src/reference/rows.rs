@@ -1,7 +1,9 @@
 //! Ops that move whole rows.
 
 use super::Pass;
-use crate::op::{Embed, EmbedIndex, GatherRows, Join, Splice, SpliceMedia, StoreMedia};
+use crate::op::{
+    Embed, EmbedIndex, EmbedNgrams, GatherRows, Join, Splice, SpliceMedia, StoreMedia,
+};
 use crate::{NO_ROW, Token};
 
 pub(super) fn embed(pass: &Pass, op: &Embed) -> Vec<f32> {
@@ -16,6 +18,16 @@ pub(super) fn embed(pass: &Pass, op: &Embed) -> Vec<f32> {
         };
         pass.weight(&op.table).decode_row(entry, out);
         out.iter_mut().for_each(|x| *x *= op.scale);
+    }
+    output
+}
+
+pub(super) fn embed_ngrams(pass: &Pass, op: &EmbedNgrams) -> Vec<f32> {
+    let (heads, width) = (op.sizes.len(), op.table.columns());
+    let mut output = vec![0.0; pass.rows(op.tokens).len() * heads * width];
+    for (index, out) in output.chunks_mut(width).enumerate() {
+        let entry = op.entry(index % heads, pass.row(op.tokens, index / heads));
+        pass.weight(&op.table).decode_row(entry, out);
     }
     output
 }

@@ -3,7 +3,7 @@
 
 use super::{Reference, Slot};
 use crate::transfer::{Extent, HostStaging, HostUnits, Unit, UnitLayout, clip};
-use crate::{CachedValue, Capacity, MAX_TENTATIVE, PAGE_TOKENS, State};
+use crate::{CachedValue, Capacity, MAX_TENTATIVE, PAGE_TOKENS};
 
 const FLOAT: usize = size_of::<f32>();
 
@@ -40,15 +40,9 @@ impl HostUnits for Reference {
             }
             Unit::Slot(slot) => {
                 for (shape, slots) in self.network.states.iter().zip(&mut self.slots) {
-                    let own = match *shape {
-                        State::Convolution { channels, taps } => channels * (taps - 1),
-                        State::Delta { value_heads, key_width, value_width, .. } => {
-                            value_heads * key_width * value_width
-                        }
-                    };
                     let Slot { state, tentative } = &mut slots[slot.index()];
-                    let row = vec![0.0; (Slot::floats(shape) - own) / MAX_TENTATIVE];
-                    state.resize(own, 0.0);
+                    let row = vec![0.0; shape.input_floats()];
+                    state.resize(shape.floats(), 0.0);
                     tentative.resize(MAX_TENTATIVE, row);
                     pieces.push(state);
                     pieces.extend(tentative.iter_mut().map(Vec::as_mut_slice));

@@ -55,13 +55,18 @@ fn set_mixtral_experts(c: &mut Conversion) -> Result<()> {
 pub fn granite(c: &mut Conversion) -> Result<&'static [Renaming]> {
     // The converter's word for heads that are not rotated.
     c.fields.only(&c.key("rope.scaling.finetuned"), true)?;
+    set_granite_multipliers(c)?;
+    llama(c)
+}
+
+pub fn set_granite_multipliers(c: &mut Conversion) -> Result<()> {
     c.set(json!({
         "attention_multiplier": c.optional::<f64>("attention.scale")?,
         "embedding_multiplier": c.optional::<f64>("embedding_scale")?,
         "residual_multiplier": c.optional::<f64>("residual_scale")?,
         "logits_scaling": c.optional::<f64>("logit_scale")?,
     }));
-    llama(c)
+    Ok(())
 }
 
 pub fn ministral3(c: &mut Conversion) -> Result<&'static [Renaming]> {

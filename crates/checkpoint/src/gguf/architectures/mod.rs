@@ -4,6 +4,7 @@ mod deepseek;
 mod gemma;
 mod lfm;
 mod llama;
+mod mamba;
 mod qwen;
 
 use super::settings::Conversion;
@@ -19,6 +20,9 @@ const ARCHITECTURES: &[(&str, &str, Convert)] = &[
     ("llama", "llama", llama::llama),
     ("mistral3", "ministral3", llama::ministral3),
     ("granite", "granite", llama::granite),
+    ("granitehybrid", "granitemoehybrid", mamba::granite),
+    ("nemotron_h", "nemotron_h", mamba::nemotron),
+    ("nemotron_h_moe", "nemotron_h", mamba::nemotron),
     ("minimax-m2", "minimax_m2", llama::minimax_m2),
     ("qwen2", "qwen2", dense),
     ("qwen3", "qwen3", dense),
@@ -28,6 +32,7 @@ const ARCHITECTURES: &[(&str, &str, Convert)] = &[
     ("qwen3next", "qwen3_next", qwen::delta_net),
     ("qwen35", "qwen3_5", qwen::delta_net),
     ("qwen35moe", "qwen3_5_moe", qwen::delta_net),
+    ("qwen4exp", "qwen4_exp", qwen::qwen4),
     ("gemma2", "gemma2", gemma::gemma2),
     ("gemma3", "gemma3_text", gemma::gemma3),
     ("gemma4", "gemma4", gemma::gemma4),

@@ -25,6 +25,12 @@ fn set_qwen_experts(c: &mut Conversion) -> Result<()> {
     Ok(())
 }
 
+/// The converter stores the negated rates.
+pub fn restore_decay_logs(c: &mut Conversion) -> Result<()> {
+    let is_rate = |name: &str| name.ends_with(".ssm_a");
+    c.tensors.map_numbers(is_rate, |rate| rate.abs().max(f32::MIN_POSITIVE).ln())
+}
+
 /// Qwen3-Next and Qwen3.5.
 pub fn delta_net(c: &mut Conversion) -> Result<&'static [Renaming]> {
     if c.architecture != "qwen35" {
@@ -50,10 +56,7 @@ pub fn delta_net(c: &mut Conversion) -> Result<&'static [Renaming]> {
         }
         c.tensors.change(&format!("{layer}ssm_conv1d.weight"), Prepared::as_convolution)?;
     }
-    c.tensors.map_numbers(
-        |name| name.ends_with(".ssm_a"),
-        |rate| rate.abs().max(f32::MIN_POSITIVE).ln(),
-    )?;
+    restore_decay_logs(c)?;
     let is_shifted =
         |name: &str| name.ends_with("norm.weight") && !name.ends_with("ssm_norm.weight");
     c.tensors.map_numbers(is_shifted, |gain| gain - 1.0)?;
@@ -84,4 +87,85 @@ pub fn delta_net(c: &mut Conversion) -> Result<&'static [Renaming]> {
         ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
         ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
     ])
+}
+
+pub fn qwen4(c: &mut Conversion) -> Result<&'static [Renaming]> {
+    let (streams, rank) = (c.size("hyper_connection.count")?, c.size("hyper_connection.low_rank")?);
+    for layer in c.prefixes() {
+        for half in ["hc_attn", "hc_ffn"] {
+            let [fused, down, inject] =
+                ["down_inject", "down", "inject"].map(|part| format!("{half}_{part}"));
+            c.tensors.split(&layer, &fused, &[(&down, rank), (&inject, streams)])?;
+        }
+    }
+    let names = delta_net(c)?;
+    let mut ratios = c.by_layer("attention.compress_ratios")?;
+    ratios.retain(|&ratio| ratio > 0);
+    ratios.dedup();
+    if ratios.len() > 1 {
+        return Err(c
+            .fields
+            .unsupported(&c.key("attention.compress_ratios"), "one for all layers"));
+    }
+    c.set(json!({
+        // The converter drops this. It is the published model's.
+        "output_gate_type": "sigmoid",
+        "hc_count": streams,
+        "hc_lowrank": rank,
+        "indexer_n_heads": c.size("attention.indexer.head_count")?,
+        "indexer_head_dim": c.size("attention.indexer.key_length")?,
+        "indexer_budget": c.size("attention.indexer.top_k")?,
+        "indexer_compress_ratio": ratios.first(),
+    }));
+    set_ngrams(c)?;
+    let top = [
+        ("output_hc_norm", "model.hyper_connection_mixer.hc_norm"),
+        ("output_hc_down", "model.hyper_connection_mixer.input_mix_weight_down"),
+        ("output_hc_up", "model.hyper_connection_mixer.input_mix_weight_up"),
+    ];
+    let layers = [
+        ("hc_attn_norm", "attn_hyper_connection.hc_norm"),
+        ("hc_attn_down", "attn_hyper_connection.input_mix_weight_down"),
+        ("hc_attn_up", "attn_hyper_connection.input_mix_weight_up"),
+        ("hc_attn_inject", "attn_hyper_connection.block_inject_weight"),
+        ("hc_ffn_norm", "mlp_hyper_connection.hc_norm"),
+        ("hc_ffn_down", "mlp_hyper_connection.input_mix_weight_down"),
+        ("hc_ffn_up", "mlp_hyper_connection.input_mix_weight_up"),
+        ("hc_ffn_inject", "mlp_hyper_connection.block_inject_weight"),
+        ("indexer.q_norm", "self_attn.indexer.q_layernorm"),
+        ("indexer.k_norm", "self_attn.indexer.k_layernorm"),
+        ("indexer", "self_attn.indexer"),
+        ("ple_table", "ple.ple_embedding.ngram_embedding"),
+        ("ple_key", "ple.key_proj"),
+        ("ple_value", "ple.value_proj"),
+        ("ple_norm_key", "ple.norm_key"),
+        ("ple_norm_query", "ple.norm_query"),
+        ("ple_norm_conv", "ple.norm_conv"),
+        ("ple_conv1d", "ple.conv1d"),
+    ];
+    c.tensors.rename(&top, ["blk.", "model.layers."], &layers);
+    Ok(names)
+}
+
+/// GGUF has room for one layer's n-gram embeddings.
+fn set_ngrams(c: &mut Conversion) -> Result<()> {
+    const TABLE: &str = "per_layer_token_embd.weight";
+    let Some(&layer) = c.by_layer("ple.layers")?.first() else { return Ok(()) };
+    let table = c.tensors.get(TABLE)?.clone();
+    let sizes = c.by_layer("ple.head_vocab_sizes")?;
+    c.set(json!({
+        "ple_layer_ids": [layer.saturating_add(1)],
+        "ple_embed_dim": sizes.len() * table.matrix.columns(),
+        "ple_conv_kernel_size": c.size("ple.conv_kernel")?,
+        "ngram_size": c.size("ple.ngram_size")?,
+        "heads_per_ngram": c.size("ple.heads_per_ngram")?,
+        "eos_token_id": c.get::<usize>("ple.eos_token_id")?,
+        "ngram_vocab_size_base": sizes.first(),
+        "ngram_heads_vocab_sizes": sizes,
+        "layer_multipliers": c.fields.fields().get(&c.key("ple.layer_multipliers")),
+    }));
+    c.tensors.0.remove(TABLE);
+    c.tensors.0.insert(format!("blk.{layer}.ple_table.weight"), table);
+    c.tensors.change(&format!("blk.{layer}.ple_conv1d.weight"), Prepared::as_convolution)?;
+    c.tensors.map_numbers(|name| name.contains(".ple_norm_"), |gain| gain - 1.0)
 }

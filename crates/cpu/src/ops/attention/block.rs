@@ -40,7 +40,7 @@ const AT_ONCE: usize = 4;
 #[derive(Clone)]
 pub struct Track<'a> {
     pub head: usize,
-    /// The sequence's page table.
+    /// The sequence's page table, or the pages that a row selected.
     pub table: &'a [PageId],
     /// The entries that any query sees. The others may be stale.
     pub entries: Range<usize>,
@@ -70,6 +70,8 @@ pub struct Reader<'a> {
     pub queries: &'a [f32],
     pub count: usize,
     pub visible: [Range<usize>; TEAM],
+    /// For each entry of the track, the tokens that its queries see, if not all in `visible`.
+    pub masks: Option<&'a [u16]>,
     pub soft_cap: Option<f32>,
 }
 
@@ -154,6 +156,14 @@ impl Reader<'_> {
             let scores = &mut scores[..tokens.len()];
             if let Some(cap) = self.soft_cap {
                 self.kernels.activate(Activation::SoftCap(cap), scores);
+            }
+            if let Some(masks) = self.masks {
+                let masks = &masks[tokens.start / PAGE_TOKENS..];
+                for (scores, mask) in scores.chunks_mut(PAGE_TOKENS).zip(masks) {
+                    let hidden =
+                        scores.iter_mut().enumerate().filter(|(at, _)| mask >> at & 1 == 0);
+                    hidden.for_each(|(_, score)| *score = f32::NEG_INFINITY);
+                }
             }
             let visible = place(visible.start)..place(visible.end);
             (partial[width], partial[width + 1]) = self.kernels.exponentiate(scores, visible);

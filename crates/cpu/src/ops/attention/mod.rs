@@ -6,8 +6,11 @@
 //!
 //! Usually an item is a team. When there are too few teams for the threads, items are runs of
 //! blocks, and a second job folds their partials. The arithmetic is the same either way.
+//!
+//! With a selection, a team has one row, whose sequence is just the pages that it selected.
 
 mod block;
+mod selected;
 
 use super::heads::{Angles, Preparation};
 use super::{Pass, scale};
@@ -17,6 +20,7 @@ use crate::threads::Threads;
 use block::{BLOCK_TOKENS, Reader, TEAM, Track};
 use kiln_program::op::Attention;
 use kiln_program::{Activation, MAX_TENTATIVE, PAGE_TOKENS, Pool, Result, Sequence};
+use selected::SelectedPages;
 use std::ops::Range;
 
 /// With fewer teams than this for each thread, teams are shared out by blocks.
@@ -45,13 +49,20 @@ pub fn scratch(layout: &Layout) -> usize {
 pub struct Room {
     teams: usize,
     partials: usize,
+    selecting_rows: usize,
+    selected_pages: usize,
 }
 
 impl Room {
     /// Makes room for steps of that many rows and sequences, of up to `context` tokens.
     pub fn fit(&mut self, op: &Attention, layout: &Layout, [rows, sequences, context]: [usize; 3]) {
         let heads = op.query.width / layout.shape.key_width;
-        self.teams = self.teams.max(rows * heads / TEAM + sequences * layout.shape.heads);
+        let runs = if op.selection.is_some() { rows } else { sequences };
+        self.teams = self.teams.max(rows * heads / TEAM + runs * layout.shape.heads);
+        if let Some(selection) = op.selection {
+            self.selecting_rows = self.selecting_rows.max(rows);
+            self.selected_pages = self.selected_pages.max(rows * (selection.groups.width + 1));
+        }
         let tokens = match layout.pool {
             Pool::Source { tokens } => tokens,
             Pool::Window(window) => context.min(window.saturating_add(rows)),
@@ -63,7 +74,10 @@ impl Room {
     }
 
     pub fn bytes(&self) -> usize {
-        self.teams * size_of::<Team>() + self.partials * size_of::<f32>()
+        self.teams * size_of::<Team>()
+            + self.partials * size_of::<f32>()
+            + self.selecting_rows * size_of::<usize>()
+            + self.selected_pages * SelectedPages::ENTRY_BYTES
     }
 }
 
@@ -88,6 +102,7 @@ impl Team {
 pub struct AttentionPlan {
     teams: Vec<Team>,
     partials: Region<f32>,
+    selected: SelectedPages,
 }
 
 /// What all teams of an op share.
@@ -96,13 +111,18 @@ struct Task<'a> {
     op: &'a Attention,
     cache: &'a PagedCache,
     preparation: Preparation<'a>,
+    selected: Option<&'a SelectedPages>,
     /// The query heads of each cache head.
     group: usize,
 }
 
 impl AttentionPlan {
     pub fn new(room: &Room) -> Result<Self> {
-        Ok(Self { teams: Vec::with_capacity(room.teams), partials: Region::new(room.partials)? })
+        Ok(Self {
+            teams: Vec::with_capacity(room.teams),
+            partials: Region::new(room.partials)?,
+            selected: SelectedPages::with_room(room.selecting_rows, room.selected_pages),
+        })
     }
 
     pub fn attend(
@@ -117,15 +137,25 @@ impl AttentionPlan {
         let (norm, angles) = (op.query_norm.as_ref(), angles.table(op.rope.as_ref()));
         let preparation = Preparation { norm, angles, codec: layout.codec };
         let group = op.query.width / layout.shape.key_width / layout.shape.heads;
-        let (task, out) = (Task { pass, op, cache, preparation, group }, Divided::new(out));
-        let partials = self.form_teams(&task);
+        let mut pages = std::mem::take(&mut self.selected);
+        if let Some(selection) = op.selection {
+            pages.list(pass, selection, layout.shape.pool);
+        }
+        let selected = op.selection.map(|_| &pages);
+        self.run(&Task { pass, op, cache, preparation, selected, group }, threads, out);
+        self.selected = pages;
+    }
+
+    fn run(&mut self, task: &Task, threads: &mut Threads, out: &mut [f32]) {
+        let (layout, out) = (&task.cache.layout, Divided::new(out));
+        let partials = self.form_teams(task);
 
         let (teams, count) = (self.teams.len(), threads.count());
         let longest = self.teams.iter().map(|team| team.blocks().len()).max().unwrap_or(1);
         let uneven = teams < TEAMS_FOR_EACH_THREAD * count && !teams.is_multiple_of(count);
         if uneven && longest > 1 && partials <= self.partials.len() {
             let shares = (SHARES_FOR_EACH_THREAD * count).div_ceil(teams).min(longest);
-            return self.share_out(&task, shares, threads, &out);
+            return self.share_out(task, shares, threads, &out);
         }
         threads.run(teams, &|index, scratch| {
             let (team, next) = (&self.teams[index], &self.teams[(index + 1).min(teams - 1)]);
@@ -146,10 +176,10 @@ impl AttentionPlan {
         self.teams.clear();
         for cache_head in 0..layout.shape.heads {
             for (index, sequence) in task.pass.step.sequences.iter().enumerate() {
-                let (first, all) =
-                    (sequence.rows.start * task.group, sequence.rows.len() * task.group);
+                let rows = if task.selected.is_some() { 1 } else { sequence.rows.len() };
+                let (first, all) = (sequence.rows.start * task.group, rows * task.group);
                 let count = all.div_ceil(TEAM);
-                for team in 0..count {
+                for team in 0..count * sequence.rows.len() / rows {
                     let queries = first + team * all / count..first + (team + 1) * all / count;
                     let visible = |query| task.visible(sequence, query);
                     let tokens = visible(queries.start).start..visible(queries.end - 1).end;
@@ -193,7 +223,11 @@ impl AttentionPlan {
 
 impl Task<'_> {
     fn visible(&self, sequence: &Sequence, query: usize) -> Range<usize> {
-        sequence.visible(query / self.group, self.cache.layout.pool, self.op.visibility)
+        let row = query / self.group;
+        match self.selected {
+            Some(selected) => 0..selected.of_row(row).len() * PAGE_TOKENS,
+            None => sequence.visible(row, self.cache.layout.pool, self.op.visibility),
+        }
     }
 
     /// The row and the query head of each member of a team.
@@ -206,7 +240,10 @@ impl Task<'_> {
         let tables = &self.pass.step.sequences[team.sequence].pages;
         Track {
             head: team.cache_head,
-            table: &tables[self.cache.layout.shape.pool.index()],
+            table: match self.selected {
+                Some(selected) => &selected.pages[selected.of_row(team.queries.start / self.group)],
+                None => &tables[self.cache.layout.shape.pool.index()],
+            },
             entries: team.tokens.start / PAGE_TOKENS..team.tokens.end.div_ceil(PAGE_TOKENS),
         }
     }
@@ -237,6 +274,7 @@ impl Task<'_> {
             queries,
             count: team.queries.len(),
             visible,
+            masks: self.selected.map(|it| &it.masks[it.of_row(team.queries.start / self.group)]),
             soft_cap: op.soft_cap,
         }
     }

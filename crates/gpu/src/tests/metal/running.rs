@@ -20,7 +20,7 @@ use std::path::PathBuf;
 const LINEAR: &str = "linear affine4g64";
 const ATTENTION: &str = "attention f16 2/2x64";
 /// Few, because clang takes a second for each variant.
-const CASES: [&str; 11] = [
+const CASES: [&str; 15] = [
     LINEAR,
     ATTENTION,
     "attention k8v4 3/1x96",
@@ -30,6 +30,10 @@ const CASES: [&str; 11] = [
     "experts affine4g64",
     "convolution 131",
     "delta 3/3",
+    "scan 3/3",
+    "index scores 3 x 64",
+    "attention f16 6/2x32 Full sparse",
+    "streams 3",
     "gather and splice",
     "pick from 5003 at 4",
 ];
