@@ -23,8 +23,8 @@ from chat_driver import Inspector, byte_tokenizer, write_model
 from support.harness import KILN
 
 FAMILIES = re.compile(
-    r"Qwen|meta-llama|[Mm]istral|google-gemma|GLM|DeepSeek-(R1|V3\.1)|gpt-oss|Phi-3|LFM2|SmolLM"
-    "|Hermes"
+    r"Qwen|meta-llama|[Mm]istral|google-gemma|GLM|DeepSeek-(R1|V3\.1)|gpt-oss|Phi-3|LFM|SmolLM"
+    "|Hermes|MiniMax-M2|Laguna|granite|Nemotron|Ministral"
 )
 ALL_TEMPLATES = sorted(Path(os.environ["KILN_TEMPLATES"]).glob("*.jinja"))
 TEMPLATES = [path for path in ALL_TEMPLATES if FAMILIES.search(path.stem)]
