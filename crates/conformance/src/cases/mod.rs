@@ -2,6 +2,7 @@
 
 mod attention;
 mod benchmarks;
+mod drafts;
 mod encoders;
 mod experts;
 mod linear;
@@ -26,6 +27,7 @@ pub fn all() -> Vec<Case> {
     recurrent::add(&mut table);
     sparse::add(&mut table);
     streams::add(&mut table);
+    drafts::add(&mut table);
     encoders::add(&mut table);
     networks::add(&mut table);
     benchmarks::add(&mut table);
