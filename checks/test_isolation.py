@@ -113,6 +113,11 @@ def test_long_strings_under_a_grammar_all_finish(hybrid, megabytes):
             assert response.json()["usage"]["completion_tokens"] == 1000
 
 
+def test_choices_whose_grammars_do_not_fit_together_take_turns(hybrid):
+    with under(120, hybrid, "--max-model-len", "2048") as server:
+        assert server.post(CHAT, **long_string(8), n=128)["usage"]["completion_tokens"] == 128 * 8
+
+
 @pytest.mark.parametrize(("clients", "choice"), [(32, "required"), (100, "auto")])
 def test_a_crowd_with_200_tools(plain_folder, clients, choice):
     request = {"messages": [user("Go")], "tools": tools(200), "tool_choice": choice}

@@ -160,8 +160,10 @@ def test_markdown_is_rendered_and_copied_and_html_is_only_shown(visit, tmp_path)
     }
     for selector, text in rendered.items():
         expect(reply.locator(selector)).to_have_text(text)
-    above, below = (part.bounding_box() for part in reply.locator("mfrac > *").all())
-    assert above["y"] + above["height"] <= below["y"]
+    # In one call, as the view may scroll between two.
+    boxes = "parts => parts.map(part => part.getBoundingClientRect().toJSON())"
+    above, below = reply.locator("mfrac > *").evaluate_all(boxes)
+    assert above["bottom"] <= below["top"]
     expect(reply).to_contain_text("C:\\Users\\_me\\*.txt")
     expect(reply.locator("a").first).to_have_attribute("href", "https://example.test/a_(b)")
     expect(questions(page)).to_have_text(HTML)

@@ -8,7 +8,8 @@ use kiln_chat::Guide;
 use kiln_engine::{Constraint, Progress};
 use kiln_program::TokenId;
 use kiln_runtime::{Account, Charge, metered};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
 
 /// What a lexer may grow by between two replays: at least, and while there is room.
 const LEAST_GROWTH: usize = 128 << 10;
@@ -20,6 +21,11 @@ const THREAD_BYTES: usize = 48 << 10;
 /// So often a reply waits for memory that others hold, before it ends where it is.
 const MOST_WAITS: usize = 20;
 
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
+
+/// Counts, by its clones, the replies of one request that have started.
+pub(crate) type Holders = Arc<()>;
+
 pub(crate) struct Guided {
     fresh: Guide,
     guide: Guide,
@@ -29,6 +35,8 @@ pub(crate) struct Guided {
     charge: Charge,
     /// What its request holds, which is gone once that has ended.
     request: Weak<Charge>,
+    holders: Arc<Mutex<Holders>>,
+    holding: Option<Holders>,
     /// What the reply needs beside its grammar, what that holds, and what it did after a replay.
     fixed: usize,
     held: usize,
@@ -51,6 +59,7 @@ impl Guided {
     pub fn new(
         guide: &Guide,
         (account, request): (&Account, &Arc<Charge>),
+        holders: &Arc<Mutex<Holders>>,
         vocabulary: usize,
         starting_bytes: usize,
     ) -> Result<Self> {
@@ -67,6 +76,8 @@ impl Guided {
             mask: None,
             charge: account.charge(0)?,
             request: Arc::downgrade(request),
+            holders: holders.clone(),
+            holding: None,
             fixed,
             held: 0,
             replayed: starting_bytes,
@@ -108,6 +119,20 @@ impl Guided {
         self.advance(0)
     }
 
+    /// One limit covers all of a request's replies, so those that have started may have to end first.
+    fn await_turn(&mut self, needed: usize) {
+        while self.request.strong_count() > 0 {
+            let holders = self.holders.lock().unwrap_or_else(PoisonError::into_inner);
+            let is_alone = Arc::strong_count(&holders) == 1;
+            if self.charge.resize(needed).is_ok() || is_alone {
+                self.holding = Some(holders.clone());
+                return;
+            }
+            drop(holders);
+            std::thread::sleep(LOOK_AGAIN);
+        }
+    }
+
     fn await_room(&mut self, needed: usize) -> Result<(), String> {
         let mut waits = (0..MOST_WAITS).take_while(|_| self.request.strong_count() > 0);
         if waits.any(|_| self.charge.resize_patiently(needed).is_ok()) {
@@ -124,7 +149,9 @@ impl Guided {
 impl Constraint for Guided {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
         if self.mask.is_none() {
-            self.await_room(self.fixed + self.replayed + LEAST_GROWTH)?;
+            let needed = self.fixed + self.replayed + LEAST_GROWTH;
+            self.await_turn(needed);
+            self.await_room(needed)?;
             self.advance(self.tokens.len())?;
         }
         Ok(self.mask.take().flatten())

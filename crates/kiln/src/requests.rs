@@ -154,7 +154,7 @@ impl Model {
         if !options.ignore_end_tokens {
             end_tokens.extend(token_ids(&self.0.end_tokens));
         }
-        let mut work = Vec::new();
+        let (mut work, holders) = (Vec::new(), Arc::default());
         for (mut prompt, plan) in prompts {
             if self.account().is_abandoned() {
                 return Err(Error::Failed("the request was cancelled".into()));
@@ -165,8 +165,9 @@ impl Model {
             let mut seeds =
                 Random::new(options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
             for _ in 0..options.choices {
-                let guided =
-                    |guide| Guided::new(guide, (self.account(), &charge), vocabulary, starting);
+                let guided = |guide| {
+                    Guided::new(guide, (self.account(), &charge), &holders, vocabulary, starting)
+                };
                 let guided = guide.as_ref().map(guided).transpose()?;
                 let request = Request {
                     prompt: prompt.clone(),
