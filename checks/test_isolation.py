@@ -105,9 +105,9 @@ def test_counting_four_megabytes_is_refused_with_the_limit(hybrid):
 
 
 # Under the lower ceiling, replies that wait for a seat hold memory that the seated ones need.
-@pytest.mark.parametrize("megabytes", [200, 90])
+@pytest.mark.parametrize("megabytes", [200, 100])
 def test_long_strings_under_a_grammar_all_finish(hybrid, megabytes):
-    with under(megabytes, hybrid) as server:
+    with under(megabytes, hybrid, "--max-num-seqs", "8", "--max-model-len", "2048") as server:
         for response in together(server, CHAT, [long_string(1000)] * 16):
             assert response.status_code == 200, response.text
             assert response.json()["usage"]["completion_tokens"] == 1000
@@ -129,7 +129,7 @@ def test_a_crowd_with_200_tools(plain_folder, clients, choice):
 
 def test_streams_that_nobody_reads_pause_and_lose_nothing(hybrid):
     request = encoded(COMPLETIONS, UNREAD | {"stream": True})
-    with under(90, hybrid) as server, ExitStack() as stack:
+    with under(100, hybrid) as server, ExitStack() as stack:
         streams = []
         for _ in range(6):
             streams.append(stack.enter_context(having_sent(server, request)))

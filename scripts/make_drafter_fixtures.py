@@ -128,7 +128,7 @@ def by_mtp_layer(target: Target, recipes: Recipes, prefix: str, names: list[str]
     block = longer.layers[-1]
     head = MtpLayer(longer.config, type(block), type(longer.norm), count)
     head.mtp_block = block
-    modules = [head.eh_proj, head.enorm, head.hnorm, head.post_norm]
+    modules: list[Any] = [head.eh_proj, head.enorm, head.hnorm, head.post_norm]
     for module, name in zip(modules, names, strict=True):
         module.weight.data = tensors[name].float()
 
@@ -184,7 +184,7 @@ def fill(module: torch.nn.Module, config: Config, stored: Callable[[str], str]) 
 
 def assistant(target: Target) -> Recorded:
     kinds = ["sliding_attention", "sliding_attention", "full_attention"]
-    text = target.text | {"hidden_size": 64, "num_hidden_layers": 3, "layer_types": kinds}
+    text: Config = target.text | {"hidden_size": 64, "num_hidden_layers": 3, "layer_types": kinds}
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     text |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": False, "enable_moe_block": False}
     config = {"model_type": "gemma4_assistant", "text_config": text}
@@ -219,7 +219,7 @@ def assistant(target: Target) -> Recorded:
 
 
 def dflash(target: Target, taps: list[int], own: Config, fields: Config) -> Recorded:
-    config = {"model_type": "qwen3", "num_hidden_layers": 2, "intermediate_size": 128}
+    config: Config = {"model_type": "qwen3", "num_hidden_layers": 2, "intermediate_size": 128}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     config |= {"hidden_size": target.text["hidden_size"], "vocab_size": VOCABULARY}
     config |= {"num_target_layers": target.text["num_hidden_layers"], "rope_theta": 500.0}

@@ -241,7 +241,10 @@ RECORDERS: dict[str, Callable[[Path], Fields]] = {
         cross_encoder,
         "modernbert",
         classifier_pooling="mean",
-        **{f"{part}_bias": True for part in ["norm", "attention", "mlp", "classifier"]},
+        norm_bias=True,
+        attention_bias=True,
+        mlp_bias=True,
+        classifier_bias=True,
     ),
     "qwen3-reranker": causal_reranker,
     "gemma_pipeline": partial(

@@ -100,7 +100,7 @@ impl Model {
     }
 
     /// One reply, sampled as the model's `generation_config.json` recommends, but for what
-    /// [`LoadOptions::sampling`] sets.
+    /// [`LoadOptions::sampling`](crate::LoadOptions::sampling) sets.
     pub fn default_options(&self) -> GenerateOptions {
         GenerateOptions { sampling: self.0.sampling.clone(), ..GenerateOptions::default() }
     }
