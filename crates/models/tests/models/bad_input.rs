@@ -11,7 +11,7 @@ use std::fs;
 fn unsupported_and_malformed_options_are_named() {
     for (name, key, value, word) in [
         ("llama", "model_type", json!("mamba"), "mamba"),
-        ("llama", "hidden_act", json!("relu2"), "relu2"),
+        ("llama", "hidden_act", json!("xielu"), "xielu"),
         ("llama", "rope_scaling", json!({"type": "dynamic", "factor": 2}), "dynamic"),
         ("llama", "rope_scaling", json!({"rope_type": "llama3"}), "factor"),
         ("llama", "partial_rotary_factor", json!(0.5), "not supported"),
