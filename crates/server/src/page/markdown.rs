@@ -104,7 +104,7 @@ fn element(node: Parsed, value: &NodeValue, depth: usize) -> Element {
         // The page's own headings take the first two levels.
         NodeValue::Heading(heading) => around(&format!("h{}", (heading.level + 2).min(6))),
         NodeValue::BlockQuote => around("blockquote"),
-        NodeValue::ThematicBreak => around("hr"),
+        NodeValue::ThematicBreak(_) => around("hr"),
         NodeValue::List(list) if list.list_type == ListType::Bullet => around("ul"),
         NodeValue::List(list) => around("ol").with("start", list.start.to_string()),
         NodeValue::Item(_) => around("li"),
@@ -114,9 +114,9 @@ fn element(node: Parsed, value: &NodeValue, depth: usize) -> Element {
         NodeValue::Table(_) => around("table"),
         NodeValue::TableRow(_) => around("tr"),
         NodeValue::TableCell => cell(node, children(node, depth)),
-        NodeValue::Emph => around("em"),
-        NodeValue::Strong => around("strong"),
-        NodeValue::Strikethrough => around("del"),
+        NodeValue::Emph(_) => around("em"),
+        NodeValue::Strong(_) => around("strong"),
+        NodeValue::Strikethrough(_) => around("del"),
         NodeValue::Code(code) => Element::with_text("code", &code.literal),
         NodeValue::CodeBlock(block) => match block.info.split([' ', ',', ':']).next() {
             Some("math") => maths::render(&block.literal, true),
@@ -150,7 +150,7 @@ fn cell(node: Parsed, children: Vec<Node>) -> Element {
     let (mut tag, mut alignment) = ("td", None);
     for ancestor in node.ancestors().take(3) {
         match &ancestor.data().value {
-            NodeValue::TableRow(true) => tag = "th",
+            NodeValue::TableRow(row) if row.header => tag = "th",
             NodeValue::Table(table) => {
                 alignment = table.alignments.get(node.preceding_siblings().count() - 1).copied();
             }
