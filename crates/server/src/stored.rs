@@ -176,6 +176,7 @@ mod tests {
 
         assert!(store.delete("second") && store.conversation("third").is_none());
         ["first", "third", "c"].iter().for_each(|id| assert!(store.delete(id)));
-        assert_eq!((store.shelf().bytes, store.shelf().owners.len()), (0, 0));
+        let shelf = store.shelf();
+        assert_eq!((shelf.bytes, shelf.owners.len()), (0, 0));
     }
 }
