@@ -218,7 +218,8 @@ def test_prompt_is_whole_and_equals_that_of_transformers(kiln, model, case):
         messages = [*messages[:-2], result(0, "Result0\n\nLate")]
     expected = reference(tokenizer, messages, **request)
     is_dumped = "'text'" in expected or '"text": "One' in expected
-    wraps_results = "<tool_response>" in prompt["text"] and "<tool_response>" not in expected
+    frames = ("<tool_response>", "The tool returned:")
+    wraps_results = any(frame in prompt["text"] and frame not in expected for frame in frames)
     if all(word in expected for word in words) and not is_dumped and not wraps_results:
         with_string = reference(tokenizer, with_empty_content(messages, ""), **request)
         if prompt["text"] != with_string:

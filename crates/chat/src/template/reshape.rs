@@ -26,14 +26,15 @@ pub(super) fn for_template(
     if abilities.tools.calls.is_some_and(|form| !form.parallel) {
         messages = one_call_a_message(messages);
     }
-    if !abilities.stray_results {
+    if abilities.tools.results && !abilities.stray_results {
         messages = hand_stray_results_to_user(messages);
     }
     for message in &mut messages {
         write_unrendered_calls(message, abilities.tools);
     }
     if !abilities.tools.results {
-        messages = hand_to_user(messages, |message| message.role == Role::Tool);
+        let frame = tool_text::result_frame(abilities.tools);
+        messages = hand_to_user(messages, frame, |message| message.role == Role::Tool);
     } else if !abilities.tools.images_in_results {
         messages = move_images_out_of_results(messages);
     }
@@ -103,13 +104,17 @@ fn join(first: &mut Message, second: Message) {
 }
 
 /// Turns the chosen messages into the user's, and joins them with the user's messages beside them.
-fn hand_to_user(messages: Vec<Message>, mut chosen: impl FnMut(&Message) -> bool) -> Vec<Message> {
+/// A result is put between `open` and `close`.
+fn hand_to_user(
+    messages: Vec<Message>,
+    [open, close]: [&str; 2],
+    mut chosen: impl FnMut(&Message) -> bool,
+) -> Vec<Message> {
     let mut result: Vec<Message> = Vec::new();
     let mut last_was_chosen = false;
     for mut message in messages {
         let is_chosen = chosen(&message);
         if is_chosen && message.role == Role::Tool {
-            let [open, close] = tool_text::RESULT_TAGS;
             let parts = std::mem::replace(&mut message, Message::user(open)).parts;
             append_parts(&mut message, parts);
             append_text(&mut message, close);
@@ -128,7 +133,7 @@ fn hand_to_user(messages: Vec<Message>, mut chosen: impl FnMut(&Message) -> bool
 
 fn hand_stray_results_to_user(messages: Vec<Message>) -> Vec<Message> {
     let mut follows_call = false;
-    hand_to_user(messages, |message| {
+    hand_to_user(messages, tool_text::RESULT_TAGS, |message| {
         let is_result = message.role == Role::Tool;
         follows_call = !message.tool_calls.is_empty() || (is_result && follows_call);
         is_result && !follows_call
@@ -156,7 +161,8 @@ fn place_system_messages(mut messages: Vec<Message>, allowed: SystemMessages) ->
         join(&mut first, next);
         first
     });
-    first.into_iter().chain(hand_to_user(rest, |message| message.role == Role::System)).collect()
+    let rest = hand_to_user(rest, ["", ""], |message| message.role == Role::System);
+    first.into_iter().chain(rest).collect()
 }
 
 /// Gives each call a message of its own, followed by its result.

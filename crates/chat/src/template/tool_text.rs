@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::abilities::ToolAbilities;
 use crate::ToolCall;
 use crate::dumps::dumps;
 use crate::syntax::{Hermes, Syntax};
@@ -35,3 +36,11 @@ pub(super) fn write_calls(calls: &[ToolCall], syntax: Syntax) -> String {
 
 /// What goes before and after a result that a user message carries.
 pub(super) const RESULT_TAGS: [&str; 2] = ["<tool_response>\n", "\n</tool_response>"];
+
+/// A model whose template knows no tools has not learnt those tags, and copies them into its answer.
+pub(super) fn result_frame(tools: ToolAbilities) -> [&'static str; 2] {
+    match tools.lists || tools.calls.is_some() {
+        true => RESULT_TAGS,
+        false => ["The tool returned:\n", ""],
+    }
+}

@@ -146,7 +146,7 @@ fn a_template_that_knows_no_tools_gets_them_as_text() {
     let (system, rest) = text.split_once("[user:Q]").unwrap();
     assert!(system.contains(r#"{"type": "function", "function": {"name": "now"}}"#), "{system}");
     let expected = "[assistant:<tool_call>\n{\"name\": \"now\", \"arguments\": {\"k\": 1}}\n\
-        </tool_call>][user:<tool_response>\nR\n</tool_response>]";
+        </tool_call>][user:The tool returned:\nR]";
     assert_eq!(rest, expected);
 }
 
