@@ -57,20 +57,34 @@ impl Case {
         device: &dyn Device,
         arithmetic: Arithmetic,
     ) -> Result<f32, Box<dyn Error>> {
+        self.check_each(&[device], arithmetic)
+    }
+
+    /// The reference is the slowest, so it runs once for all of the devices.
+    fn check_each(
+        &self,
+        devices: &[&dyn Device],
+        arithmetic: Arithmetic,
+    ) -> Result<f32, Box<dyn Error>> {
         let trial = self.trial()?;
         let load = |device: &dyn Device| {
             device.costs(&trial.network, &trial.limits)?;
             device.load(&trial.network, &trial.limits, &trial.capacity, &|_| {})
         };
-        let (mut tested, mut reference) = (load(device)?, load(&ReferenceDevice)?);
+        let mut tested = devices.iter().map(|&device| load(device)).collect::<Result<Vec<_>>>()?;
+        let mut reference = load(&ReferenceDevice)?;
         let tolerance = arithmetic.tolerance(self.sensitivity);
         let mut worst: f32 = 0.0;
         for (index, step) in trial.steps.iter().enumerate() {
-            let found = Observation::of(&mut *tested, &trial.network, step)?;
             let expected = Observation::of(&mut *reference, &trial.network, step)?;
-            let rows = step.1.positions.len();
-            let share = found.compare(&expected, tolerance);
-            worst = worst.max(share.map_err(|what| format!("step {index} ({rows} rows): {what}"))?);
+            for (device, backend) in devices.iter().zip(&mut tested) {
+                let found = Observation::of(&mut **backend, &trial.network, step)?;
+                let share = found.compare(&expected, tolerance).map_err(|what| {
+                    let (rows, device) = (step.1.positions.len(), device.description());
+                    format!("step {index} ({rows} rows) on {device}: {what}")
+                });
+                worst = worst.max(share?);
+            }
         }
         Ok(worst)
     }
@@ -78,6 +92,10 @@ impl Case {
 
 /// Runs every case up to that size, printing a line for each, and panics if any failed.
 pub fn assert_conforms(device: &dyn Device, arithmetic: Arithmetic, largest: Size) {
+    assert_each_conforms(&[device], arithmetic, largest);
+}
+
+pub fn assert_each_conforms(devices: &[&dyn Device], arithmetic: Arithmetic, largest: Size) {
     /// Leaves a small machine's cores to the device, and to the other tests.
     const CORES_FOR_EACH_THREAD: usize = 4;
     let filter = std::env::var("KILN_CASES").unwrap_or_default();
@@ -91,7 +109,7 @@ pub fn assert_conforms(device: &dyn Device, arithmetic: Arithmetic, largest: Siz
         let mut failures = Vec::new();
         while let Some(case) = chosen.get(next.fetch_add(1, Ordering::Relaxed)) {
             let name = &case.name;
-            match case.check(device, arithmetic) {
+            match case.check_each(devices, arithmetic) {
                 Ok(share) => println!("ok    {name} ({:.0}% of the tolerance)", 100.0 * share),
                 Err(fault) => {
                     println!("FAIL  {name}: {fault}");
@@ -106,8 +124,8 @@ pub fn assert_conforms(device: &dyn Device, arithmetic: Arithmetic, largest: Siz
         let threads = (0..cores.div_ceil(CORES_FOR_EACH_THREAD)).map(|_| scope.spawn(run));
         Vec::from_iter(threads).into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
-    let (failed, total, device) = (failures.len(), chosen.len(), device.description());
-    assert!(failed == 0, "{failed} of {total} cases failed on {device}:\n{}", failures.join("\n"));
+    let (failed, total) = (failures.len(), chosen.len());
+    assert!(failed == 0, "{failed} of {total} cases failed:\n{}", failures.join("\n"));
 }
 
 #[cfg(test)]

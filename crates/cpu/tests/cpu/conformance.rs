@@ -1,5 +1,5 @@
 use crate::network::{self, AFFINE4};
-use kiln_conformance::{Arithmetic, Size, assert_conforms};
+use kiln_conformance::{Arithmetic, Size, assert_conforms, assert_each_conforms};
 use kiln_cpu::CpuDevice;
 use kiln_program::reference::ReferenceDevice;
 use kiln_program::{
@@ -8,9 +8,9 @@ use kiln_program::{
 
 #[test]
 fn every_instruction_set_matches_the_reference() {
-    for device in CpuDevice::for_each_instruction_set(Some(3)) {
-        assert_conforms(&device, Arithmetic::Int8, Size::Small);
-    }
+    let devices = CpuDevice::for_each_instruction_set(Some(3));
+    let devices = Vec::from_iter(devices.iter().map(|device| device as &dyn Device));
+    assert_each_conforms(&devices, Arithmetic::Int8, Size::Small);
 }
 
 /// Too slow for emulation: there, pass `--skip real_sizes`.
