@@ -12,6 +12,7 @@ from support.harness import SMOL, Server, serving, user
 from support.samples import CHAT
 from support.speculation_tasks import TASKS
 
+NEW_CODE = "Write a Python class for a least-recently-used cache, with get and put methods."
 TOPICS = ["tides", "bread", "chess", "glass", "bees", "maps", "coal", "jazz"]
 FORMS = ["Explain the history of {}.", "Write a short story about {}."]
 CROWD = [form.format(topic) for form in FORMS for topic in TOPICS]
@@ -28,7 +29,8 @@ def seconds(server: Server, prompts: list[str], tokens: int) -> float:
 
 
 def main() -> None:
-    workloads = {name: [prompt] for name, prompt in TASKS.items()} | {"16-streams": CROWD}
+    workloads = {name: [prompt] for name, prompt in TASKS.items()}
+    workloads |= {"code": [NEW_CODE], "16-streams": CROWD}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--device", default="cpu")

@@ -18,7 +18,7 @@ pub use ngram::NgramDrafter;
 pub(crate) use policy::Speculation;
 
 use crate::{GumbelMax, Prompt, RequestId};
-use kiln_program::{Backend, PageId, Result, Token, TokenId};
+use kiln_program::{Backend, MAX_TENTATIVE, PageId, Result, Token, TokenId};
 use std::time::Instant;
 
 /// A source of guesses. A request's history only ever grows.
@@ -91,9 +91,9 @@ pub struct Draft<'a> {
 /// The tokens that the engine would otherwise make in the time of each.
 #[derive(Clone, Copy, Debug)]
 pub struct BreakEven {
-    /// Checking one more token.
-    pub row: f32,
-    /// Drafting it.
+    /// Checking the token at each position, once those before it are checked.
+    pub rows: [f32; MAX_TENTATIVE],
+    /// Drafting a token.
     pub pass: f32,
 }
 

@@ -188,14 +188,15 @@ impl ModelDrafter {
         for (&index, (&token, logits)) in extended.iter().zip(rows) {
             let Draft { request, tokens, wanted, break_even, .. } = &mut drafts[index];
             let followed = self.followed.get_mut(request).zip(*break_even);
-            let Some((Followed { guesses, .. }, BreakEven { row, pass })) = followed else {
+            let Some((Followed { guesses, .. }, BreakEven { rows, pass })) = followed else {
                 continue;
             };
             guesses.push(Guess::new(token, logits));
             let chance: f32 = guesses.iter().map(|&it| self.calibration.chance(it)).product();
-            tokens.extend((chance > row).then_some(token));
+            let is_kept = chance > rows[tokens.len()];
+            tokens.extend(is_kept.then_some(token));
             // Only a likely token will be kept, so the next pass pays if such a one would.
-            if chance < row + pass {
+            if !is_kept || rows.get(tokens.len()).is_none_or(|row| chance < row + pass) {
                 *wanted = tokens.len();
             }
         }

@@ -73,7 +73,11 @@ impl Speculation {
         }
         let drafted: usize = choices.iter().map(|choice| choice.length).sum();
         let (rate, spare) = (self.rate(&choices, load), scheduler.spare_rows() - drafted);
-        let row = (self.prices.step(load, drafted) - self.prices.step(load, 0)) / drafted as f32;
+        // While a step is bound by memory its first rows are nearly free, and later ones are not.
+        let step = |length| self.prices.step(load, length * choices.len());
+        let rows = std::array::from_fn(|position| {
+            (step(position + 1) - step(position)).max(0.0) * rate / choices.len() as f32
+        });
         let is_fixed = self.is_fixed();
         for (index, (drafter, chances)) in self.drafters.iter_mut().enumerate() {
             let own = || choices.iter().filter(|choice| choice.drafter == index);
@@ -82,8 +86,7 @@ impl Speculation {
             };
             let sites: Vec<_> = own().map(site).collect();
             let pass = self.prices.pass(load, index, drafter.pass_cost());
-            let break_even =
-                BreakEven { row: row * rate, pass: pass * rate / choices.len() as f32 };
+            let break_even = BreakEven { rows, pass: pass * rate / choices.len() as f32 };
             let break_even = Some(break_even).filter(|_| drafter.stops_itself() && !is_fixed);
             let leeway = break_even.map_or(0, |_| spare / choices.len());
             let draft = |(&Choice { request, length, .. }, site)| {
