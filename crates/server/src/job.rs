@@ -90,6 +90,8 @@ struct Run {
     /// Of each prompt.
     choices: usize,
     usage: Usage,
+    /// Of the latest choice to finish. The log says "cancelled" until all have.
+    ending: Option<&'static str>,
     /// Of a conversation, until the engine has begun on it.
     outline: Option<Outline>,
     exchange: Arc<Exchange>,
@@ -124,6 +126,7 @@ impl Run {
             shows_stop_string,
             choices,
             usage,
+            ending: None,
             outline,
             exchange,
             served,
@@ -175,6 +178,9 @@ impl Run {
         tokio::task::coop::consume_budget().await;
         let update = self.generation.next_update().await.transpose();
         let update = update.inspect_err(|_| self.exchange.record().ending = Some("failed"))?;
+        if update.is_none() {
+            self.exchange.record().ending = self.ending;
+        }
         update.iter().try_for_each(|update| self.kept.add(&update.event, self.streams))?;
         Ok(update)
     }
@@ -211,7 +217,7 @@ impl Run {
         if let Event::Finished(reason, usage) = event {
             self.usage.output_tokens += usage.output_tokens;
             self.usage.thinking_tokens += usage.thinking_tokens;
-            record.ending = Some(crate::wire::finish_reason(reason));
+            self.ending = Some(crate::wire::finish_reason(reason));
         }
         record.usage = Some(self.usage);
     }
