@@ -7,10 +7,11 @@ use crate::support::prompts::{greedy, tokens};
 use crate::support::spy::Call;
 use crate::support::{Setup, overlapped_rows, reference, rows, run, run_all};
 use kiln_engine::{
-    Draft, Drafter, Engine, ModelDrafter, NgramDrafter, Progress, Request, RequestId, StartError,
+    BreakEven, Draft, Drafter, Engine, ModelDrafter, NgramDrafter, Progress, Request, RequestId,
+    StartError,
 };
 use kiln_program::pick::Edit;
-use kiln_program::{Backend, Result, Token, TokenId};
+use kiln_program::{Backend, MAX_TENTATIVE, Result, Token, TokenId};
 
 /// Drafts whatever a function of the history says comes next.
 pub struct Scripted<F>(pub F);
@@ -193,6 +194,37 @@ fn a_model_that_drafts_for_itself_is_always_right() {
         assert_eq!(run_all(&engine, requests()), run_all(&setup.start(), requests()));
         let (accepted, drafted) = acceptance(&engine);
         assert!(accepted == drafted && drafted > 50, "{accepted} of {drafted}");
+    }
+}
+
+#[test]
+fn a_draft_model_stops_before_a_row_that_cannot_pay() {
+    /// Makes two rows free, and the third dearer than a token that is sure to pass.
+    struct Priced(Box<dyn Drafter>);
+    impl Drafter for Priced {
+        fn confidence(&mut self, request: RequestId, history: &[TokenId]) -> f32 {
+            self.0.confidence(request, history)
+        }
+
+        fn draft(&mut self, target: &mut dyn Backend, drafts: &mut [Draft]) -> Result<()> {
+            let rows = std::array::from_fn(|position| if position == 2 { 1.5 } else { 0.0 });
+            for draft in &mut *drafts {
+                (draft.wanted, draft.break_even) =
+                    (MAX_TENTATIVE, Some(BreakEven { rows, pass: 0.0 }));
+            }
+            self.0.draft(target, drafts)
+        }
+
+        fn forget(&mut self, request: RequestId) {
+            self.0.forget(request);
+        }
+    }
+    for setup in Setup::each(&[DENSE]) {
+        let drafter = Priced(model(&setup, &setup).unwrap());
+        let (engine, _) = setup.start_logged(Some(Box::new(drafter)));
+        setup.check(&engine, &[tokens(2, 20).into()], 31);
+        // After the first token, each step makes three.
+        assert_eq!(acceptance(&engine), (20, 20));
     }
 }
 
