@@ -105,10 +105,10 @@ def test_counting_four_megabytes_is_refused_with_the_limit(hybrid):
 
 
 # Under the lower ceiling, replies that wait for a seat hold memory that the seated ones need.
-@pytest.mark.parametrize("megabytes", [200, 100])
-def test_long_strings_under_a_grammar_all_finish(hybrid, megabytes):
-    with under(megabytes, hybrid, "--max-num-seqs", "8", "--max-model-len", "2048") as server:
-        for response in together(server, CHAT, [long_string(1000)] * 16):
+@pytest.mark.parametrize(("megabytes", "seats"), [(200, 8), (100, 8), (100, 24)])
+def test_long_strings_under_a_grammar_all_finish(hybrid, megabytes, seats):
+    with under(megabytes, hybrid, "--max-num-seqs", str(seats), "--max-model-len", "2048") as server:
+        for response in together(server, CHAT, [long_string(1000)] * max(16, seats)):
             assert response.status_code == 200, response.text
             assert response.json()["usage"]["completion_tokens"] == 1000
 
@@ -118,13 +118,25 @@ def test_choices_whose_grammars_do_not_fit_together_take_turns(hybrid):
         assert server.post(CHAT, **long_string(8), n=128)["usage"]["completion_tokens"] == 128 * 8
 
 
+def crowd_with_tools(folder, megabytes, clients, choice, paths):
+    # At a token for each byte, the tools' whole text would get every prompt refused as too long.
+    names_only = TEMPLATE.replace("tool | tojson", "tool.function.name")
+    write_tokenizer(write_hybrid(folder), [], names_only)
+    request = {"messages": [user("Go")], "tool_choice": choice, "max_tokens": 20}
+    with under(megabytes, folder, "--max-model-len", "4096") as server:
+        bodies = [request | {"tools": tools(200, seed, paths)} for seed in range(clients)]
+        return together(server, CHAT, bodies)
+
+
 @pytest.mark.parametrize(("clients", "choice"), [(32, "required"), (100, "auto")])
-def test_a_crowd_with_200_tools(plain_folder, clients, choice):
-    request = {"messages": [user("Go")], "tools": tools(200), "tool_choice": choice}
-    with under(100, plain_folder) as server:
-        responses = together(server, CHAT, [request | {"max_tokens": 20}] * clients)
-        for response in responses:
-            assert_answered_or_told_why(response)
+def test_a_crowd_with_200_large_tools_is_answered_or_told_why(tmp_path, clients, choice):
+    for response in crowd_with_tools(tmp_path, 100, clients, choice, 20):
+        assert_answered_or_told_why(response)
+
+
+def test_a_crowd_with_200_small_tools_is_answered(tmp_path):
+    for response in crowd_with_tools(tmp_path, 200, 32, "required", 1):
+        assert response.status_code == 200, response.text
 
 
 def test_streams_that_nobody_reads_pause_and_lose_nothing(hybrid):
@@ -141,6 +153,16 @@ def test_streams_that_nobody_reads_pause_and_lose_nothing(hybrid):
         with streams[0].makefile("rb") as lines:
             events = iter(lines.readline, b"data: [DONE]\n")
             assert sum(b'"finish_reason":"length"' in line for line in events) == 128
+
+
+def test_a_stream_that_stays_unread_is_dropped(hybrid):
+    request = encoded(COMPLETIONS, UNREAD | {"stream": True})
+    with under(100, hybrid) as server, having_sent(server, request) as stream:
+        wait_until(lambda: " cancelled " in server.log(), "the stream is dropped", seconds=300)
+        server.wait_until_idle()
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        with stream.makefile("rb") as sent:
+            assert b"data: [DONE]" not in sent.read()
 
 
 def test_scoring_a_long_prompt_128_times_is_refused_before_it_is_copied(hybrid):

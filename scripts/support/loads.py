@@ -26,10 +26,11 @@ def hexadecimal(length: int) -> str:
     return random.Random(0).randbytes(length // 2).hex()
 
 
-def tools(count: int, seed: int = 0) -> list[dict[str, Any]]:
+def tools(count: int, seed: int = 0, paths: int = 1) -> list[dict[str, Any]]:
     def tool(index: int) -> dict[str, Any]:
+        path = {"type": "string", "description": "Where"}
         properties = {
-            f"path_{index}": {"type": "string", "description": "Where"},
+            **{f"path_{index + place}": path for place in range(paths)},
             "mode": {"enum": ["read", "write"]},
             "lines": {"type": "array", "items": {"type": "integer"}},
         }
