@@ -113,7 +113,7 @@ def test_concurrent_requests_share_a_prefix(plain):
 def test_a_full_queue_answers_429_and_recovers(plain_folder):
     with serving(plain_folder, "--max-num-seqs", "1", "--threads", "1") as server:
         with ExitStack() as clients:
-            for choices in (128, 128, 1):
+            for choices in (128, 100, 15, 7, 4, 2, 1):
                 clients.enter_context(unread(server, CHAT, asking(CHAT, n=choices, **ENDLESS)))
             wait_for_load(server, 257)
             for route in (CHAT, MESSAGES):

@@ -6,6 +6,10 @@ use kiln_program::OpProfile;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
+/// A caller leaves as much room free as its further choices take, up to one part in so many. Two
+/// with 128 choices would otherwise get everyone else refused.
+const KEPT_FOR_FEW_CHOICES: usize = 9;
+
 pub(crate) enum Command {
     /// The requests of one caller.
     Submit(Vec<(RequestId, Request, Sink)>),
@@ -60,12 +64,18 @@ impl Mailbox {
     }
 
     pub fn submit(&self, requests: Vec<(Request, Sink)>) -> Result<Vec<RequestId>, Refusal> {
-        let tokens = requests.iter().map(|(request, _)| request.prompt.tokens.len()).sum();
+        let tokens: usize = requests.iter().map(|(request, _)| request.prompt.tokens.len()).sum();
         let new = Queue { requests: requests.len(), tokens };
         let mut state = self.lock();
         state.stopped.clone().map_or(Ok(()), Err)?;
         let (queued, running) = (state.waiting.plus(state.unread), state.stats.running);
-        let then = queued.plus(new);
+        let further = new.requests.saturating_sub(1);
+        let left_free = Queue {
+            requests: further.min(self.places / KEPT_FOR_FEW_CHOICES),
+            tokens: (further * tokens / new.requests.max(1))
+                .min(QUEUE_TOKENS / KEPT_FOR_FEW_CHOICES),
+        };
+        let then = queued.plus(new).plus(left_free);
         let full = running + then.requests > self.places || then.tokens > QUEUE_TOKENS;
         if full && running + queued.requests > 0 {
             return Err(Refusal::QueueFull { waiting: queued.requests });

@@ -66,6 +66,21 @@ fn a_full_queue_refuses_until_there_is_room() {
 }
 
 #[test]
+fn callers_with_many_choices_leave_room_for_those_with_one() {
+    let mut setup = Setup::new(DENSE, false);
+    (setup.limits.sequences, setup.options.queue_limit) = (1, 17);
+    let (engine, gate) = gated(&setup);
+    let submit = |choices| {
+        let choice = |_| (greedy(tokens(1, 5), 2), channel().0);
+        engine.submit_all((0..choices).map(choice).collect())
+    };
+    let outcomes = [9, 9, 7, 2, 1, 1, 1].map(submit);
+    let taken = outcomes.each_ref().map(Result::is_ok);
+    drop(gate);
+    assert_eq!(taken, [true, false, true, false, true, true, false]);
+}
+
+#[test]
 fn a_device_failure_or_a_panic_ends_every_request_with_its_cause() {
     let causes = [Stopped::Device("lost".into()), Stopped::Panic("lost".into())];
     for (mut setup, cause) in Setup::each(&[DENSE]).zip(causes) {
