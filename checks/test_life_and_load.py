@@ -113,9 +113,11 @@ def test_concurrent_requests_share_a_prefix(plain):
 def test_a_full_queue_answers_429_and_recovers(plain_folder):
     with serving(plain_folder, "--max-num-seqs", "1", "--threads", "1") as server:
         with ExitStack() as clients:
+            # Only ever smaller requests get the last of the 257 places.
+            load = 0
             for choices in (128, 100, 15, 7, 4, 2, 1):
                 clients.enter_context(unread(server, CHAT, asking(CHAT, n=choices, **ENDLESS)))
-            wait_for_load(server, 257)
+                wait_for_load(server, load := load + choices)
             for route in (CHAT, MESSAGES):
                 response = server.http.post(route, json=asking(route, stream=True))
                 assert (response.status_code, response.headers["retry-after"]) == (429, "1")
