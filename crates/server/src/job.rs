@@ -136,8 +136,8 @@ impl Run {
 
     async fn whole(mut self) -> Result<Response> {
         while let Some(update) = self.next().await? {
-            self.write(update, None);
             self.kept.catch_up().await?;
+            self.write(update, None);
         }
         let Self { reply, usage, kept, .. } = self;
         kept.until_sent(blocking(move || Ok(reply.whole(usage))).await?).await

@@ -33,7 +33,7 @@ pub const HEAD_TIME: Duration = Duration::from_secs(120);
 pub const BODY_TIME: Duration = Duration::from_secs(300);
 /// The longest pause within a body.
 pub const BODY_PAUSE: Duration = Duration::from_secs(15);
-/// How long a slow upload waits for room to go on.
+/// How long a slow upload, or a large part of a reply, waits for room to go on.
 pub const ROOM_TIME: Duration = Duration::from_secs(5);
 /// A client that reads nothing of its answer for this long is dropped.
 pub const UNREAD_TIME: Duration = Duration::from_secs(60);

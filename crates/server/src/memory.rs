@@ -110,20 +110,23 @@ impl Kept {
                     format!("the reply would take over {limit} bytes; ask for less, or stream");
                 Err(ApiError::invalid(field, reason))
             }
-            // A reply that is under way is not lost for a few bytes.
-            Err(_) if bytes < SHORT_REPLY => Ok(()),
+            // A reply that is under way is not lost for a few bytes, and a whole one can catch up.
+            Err(_) if bytes < SHORT_REPLY || !streams => Ok(()),
             outcome => Ok(outcome?),
         }
     }
 
     /// Waits until all that was added is charged. Meanwhile the reply is not read, and so pauses.
     pub async fn catch_up(&mut self) -> Result<()> {
+        // Replies that lack much may be waiting for each other, so they soon give up.
+        let lacks_much = self.bytes >= self.charge.bytes() + SHORT_REPLY;
+        let patience = if lacks_much { limits::ROOM_TIME } else { limits::UNREAD_TIME };
         let charged = async {
             while self.charge.resize(self.bytes.max(self.charge.bytes())).is_err() {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         };
-        within(limits::UNREAD_TIME, charged).await.ok_or_else(|| kiln::Error::Busy.into())
+        within(patience, charged).await.ok_or_else(|| kiln::Error::Busy.into())
     }
 
     /// Trades what was kept for the finished answer, which counts until its last byte is sent.
@@ -151,5 +154,24 @@ impl Kept {
 impl From<Shortage> for ApiError {
     fn from(shortage: Shortage) -> Self {
         kiln::Error::from(shortage).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures_util::FutureExt;
+
+    #[tokio::test]
+    async fn a_whole_reply_waits_for_room_that_others_hold() {
+        let ledger = Ledger::new(1 << 20);
+        let account = Account::new(ledger.empty(), ledger.clone());
+        let mut kept = Kept::new(&account, false).unwrap();
+        let others = ledger.try_reserve(900 << 10).unwrap();
+        kept.add(&Event::Text("a".repeat(100 << 10)), false).unwrap();
+        assert!(kept.catch_up().now_or_never().is_none());
+        drop(others);
+        kept.catch_up().await.unwrap();
+        assert!(kept.charge.bytes() >= 100 << 10);
     }
 }
