@@ -107,7 +107,8 @@ def test_counting_four_megabytes_is_refused_with_the_limit(hybrid):
 # Under the lower ceiling, replies that wait for a seat hold memory that the seated ones need.
 @pytest.mark.parametrize(("megabytes", "seats"), [(200, 8), (100, 8), (100, 24)])
 def test_long_strings_under_a_grammar_all_finish(hybrid, megabytes, seats):
-    with under(megabytes, hybrid, "--max-num-seqs", str(seats), "--max-model-len", "2048") as server:
+    flags = ["--max-num-seqs", str(seats), "--max-model-len", "2048"]
+    with under(megabytes, hybrid, *flags) as server:
         for response in together(server, CHAT, [long_string(1000)] * max(16, seats)):
             assert response.status_code == 200, response.text
             assert response.json()["usage"]["completion_tokens"] == 1000
