@@ -11,7 +11,7 @@ mod steps;
 use crate::parallel::{self, lock};
 use crate::pipelines::Fault;
 use crate::plan::{Job, Plan};
-use crate::registry::{PART_BYTES, Registry};
+use crate::registry::{Optional, PART_BYTES, Registry};
 use crate::schedule::Scheduled;
 use crate::shader::Variant;
 use crate::tables::Forced;
@@ -59,6 +59,19 @@ pub type Loader<'a> = &'a (dyn Fn(Job, Plan, &Capacity) -> Loaded + Sync);
 
 /// Checks each set of variants that some op of the plan uses, once.
 pub fn run(job: Job, plan: &Plan, load: Loader) -> Result<Vec<Passed>, Failure> {
+    let passed = Mutex::new(Vec::new());
+    let check = |(): &mut (), probe: &Probe| {
+        let result = check(job, probe, load)?;
+        lock(&passed).push(result);
+        Ok::<_, Failure>(())
+    };
+    parallel::each(&probes(job, plan)?, MOST_THREADS, || Ok(()), check)?;
+    let mut passed = lock(&passed).clone();
+    passed.sort_by_key(|passed| passed.op);
+    Ok(passed)
+}
+
+fn probes(job: Job, plan: &Plan) -> Result<Vec<Probe>, Error> {
     let (mut seen, mut probes) = (HashSet::new(), Vec::new());
     for (program, planned) in job.network.programs.iter().zip(&plan.programs) {
         for (index, node) in program.nodes.iter().enumerate() {
@@ -72,34 +85,24 @@ pub fn run(job: Job, plan: &Plan, load: Loader) -> Result<Vec<Passed>, Failure> 
     if plan.programs[0].pick.is_some() {
         probes.push(Probe::of_pick(job)?);
     }
-    let passed = Mutex::new(Vec::new());
-    let check = |(): &mut (), probe: &Probe| {
-        let result = check(job, probe, load)?;
-        lock(&passed).push(result);
-        Ok::<_, Failure>(())
-    };
-    parallel::each(&probes, MOST_THREADS, || Ok(()), check)?;
-    let mut passed = lock(&passed).clone();
-    passed.sort_by_key(|passed| passed.op);
-    Ok(passed)
+    Ok(probes)
 }
 
 fn check(real: Job, probe: &Probe, load: Loader) -> Result<Passed, Failure> {
     let Script { limits, capacity, steps } = &Script::new(probe, real);
-    let Probe { name: op, network, pretended_rows, .. } = probe;
+    let Probe { name: op, network, .. } = probe;
     let mut reference = ReferenceDevice.load(network, limits, capacity, &|_| {})?;
     let expected = steps.iter().map(|step| Observation::of(&mut *reference, network, step));
     let expected = expected.collect::<Result<Vec<_>, _>>()?;
 
     let mut passed = Passed { op, launched: HashSet::new(), share: 0.0 };
-    for (forced, part_bytes) in ways(probe) {
-        let registry = &Registry { part_bytes, ..real.registry.clone() };
-        let job = Job { network, limits, registry, pretended_rows: *pretended_rows, probes: true };
+    for (forced, registry) in &ways(probe, real.registry) {
+        let job = probe.job(limits, registry);
         let plan = Plan::new(job)?;
         let variants = plan.variants.clone();
         // Loaded afresh, so that what one way wrote cannot stand in for what the next leaves out.
         let mut tested = load(job, plan, capacity)?;
-        tested.schedule().forced = Some(forced);
+        tested.schedule().forced = Some(*forced);
         for (step, expected) in steps.iter().zip(&expected) {
             let found = Observation::of(&mut *tested, network, step)?;
             let latest = tested.schedule().latest_variants();
@@ -115,9 +118,11 @@ fn check(real: Job, probe: &Probe, load: Loader) -> Result<Passed, Failure> {
     Ok(passed)
 }
 
-/// The choices that a larger step or matrix would make, each with the most bytes of a binding.
-fn ways(probe: &Probe) -> Vec<(Forced, u64)> {
-    let way = |split, by_row| (Forced { split, by_row }, PART_BYTES);
+/// The choices that a larger step or matrix would make, each with its registry.
+fn ways(probe: &Probe, real: &Registry) -> Vec<(Forced, Registry)> {
+    let mut whole = Registry { part_bytes: PART_BYTES, ..real.clone() };
+    whole.disabled.extend(probe.stores_apart.then_some(Optional::FusedStore));
+    let way = |split, by_row| (Forced { split, by_row }, whole.clone());
     let mut ways = vec![way(false, false)];
     if !probe.network.caches.is_empty() {
         ways.extend([way(true, false), way(false, true), way(true, true)]);
@@ -126,7 +131,28 @@ fn ways(probe: &Probe) -> Vec<(Forced, u64)> {
     }
     if probe.in_parts {
         let bytes: u64 = probe.network.matrices().iter().map(|matrix| matrix.bytes()).sum();
-        ways.push((ways[0].0, bytes * 3 / 4));
+        ways.push((ways[0].0, Registry { part_bytes: bytes * 3 / 4, ..whole }));
     }
     ways
+}
+
+/// The variants that [`run`] would launch, found with no device.
+#[cfg(test)]
+pub fn launched(real: Job, plan: &Plan) -> Result<HashSet<Variant>, Error> {
+    let mut launched = HashSet::new();
+    for probe in probes(real, plan)? {
+        let Script { limits, capacity, steps } = &Script::new(&probe, real);
+        for (forced, registry) in &ways(&probe, real.registry) {
+            let job = probe.job(limits, registry);
+            let Plan { programs, variants, .. } = Plan::new(job)?;
+            let mut schedule = crate::schedule::Schedule::new(job, programs, capacity);
+            schedule.forced = Some(*forced);
+            for (id, step, _) in steps {
+                schedule.select(*id, step, limits.output_rows)?;
+                launched
+                    .extend(schedule.latest_variants().into_iter().map(|i| variants[i].clone()));
+            }
+        }
+    }
+    Ok(launched)
 }

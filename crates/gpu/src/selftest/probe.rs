@@ -3,9 +3,10 @@
 use super::copier::Copier;
 use super::inputs::Draw;
 use crate::plan::Job;
+use crate::registry::Registry;
 use kiln_program::compare::{Arithmetic, Sensitivity, Tolerance};
 use kiln_program::op::Op;
-use kiln_program::{KvFormat, Network, NetworkBuilder, Node, Program, Result, Space};
+use kiln_program::{KvFormat, Limits, Network, NetworkBuilder, Node, Program, Result, Space};
 
 /// The errors of fewer numbers vary too much to be judged alone.
 pub const NARROWEST_ROW: usize = 64;
@@ -22,6 +23,8 @@ pub struct Probe {
     pub pretended_rows: Option<usize>,
     /// Whether that matrix is too large for one binding.
     pub in_parts: bool,
+    /// Whether it attends to a cache that another layer wrote, which takes other variants.
+    pub stores_apart: bool,
     /// A context through which every thread of the attention kernels goes more than once.
     pub depth: usize,
 }
@@ -54,6 +57,7 @@ impl Probe {
                 tolerance: tolerance(main, &network, job.limits.kv_format),
                 most_rows: program.max_rows(space, job.limits).max(1),
                 in_parts: bytes > job.registry.part_bytes.min(job.registry.binding_bytes),
+                stores_apart: matches!(node.op, Op::Attention(_)) && fused.is_none(),
                 network,
                 draws,
                 pretended_rows,
@@ -63,6 +67,11 @@ impl Probe {
         // All experts at more than a tile each would take the reference too long.
         let few_too = matches!(main, Op::ExpertLinear(_)).then_some(true);
         [false].into_iter().chain(few_too).map(probe).collect()
+    }
+
+    pub fn job<'a>(&'a self, limits: &'a Limits, registry: &'a Registry) -> Job<'a> {
+        let Self { network, pretended_rows, .. } = self;
+        Job { network, limits, registry, pretended_rows: *pretended_rows, probes: true }
     }
 
     pub fn of_pick(job: Job) -> Result<Self> {
@@ -80,6 +89,7 @@ impl Probe {
             most_rows: usize::MAX,
             pretended_rows: None,
             in_parts: false,
+            stores_apart: false,
             depth: 0,
         })
     }

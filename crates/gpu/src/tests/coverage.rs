@@ -1,8 +1,10 @@
-//! What the benchmark shapes launch: kernels that the op cases run too, and none for long.
+//! What models launch: kernels that the op cases and the self-test run too, and none for long.
 
+use super::networks;
 use crate::plan::{Job, Plan};
 use crate::registry::Registry;
 use crate::schedule::Schedule;
+use crate::selftest;
 use crate::shader::Variant;
 use crate::tune::Work;
 use kiln_program::{Capacity, KvFormat, Limits, PAGE_TOKENS, ProgramId};
@@ -36,7 +38,7 @@ fn the_cases_launch_every_kernel_that_is_timed_on_nvidia() {
         ("dense-8b", compressed, 8),
         ("hybrid-35b-a3b", KvFormat::F16, 1),
     ] {
-        let network = super::networks::shape(shape);
+        let network = networks::shape(shape);
         let limits = Limits {
             step_rows: 2048,
             output_rows: sequences,
@@ -56,11 +58,24 @@ fn the_cases_launch_every_kernel_that_is_timed_on_nvidia() {
     assert!(missing.is_empty(), "no case runs:\n{}", Vec::from_iter(missing).join("\n"));
 }
 
+#[test]
+fn the_self_test_launches_each_variant_of_every_model_on_a_mac() {
+    let (registry, mut idle) = (Registry::metal(), BTreeSet::new());
+    for (name, network) in networks::shapes().into_iter().chain(networks::families()) {
+        let job = Job::new(&network, &networks::SERVING, &registry);
+        let plan = Plan::new(job).unwrap();
+        let launched = selftest::launched(job, &plan).unwrap();
+        let left = plan.variants.iter().filter(|v| v.kernel != "tally" && !launched.contains(v));
+        idle.extend(left.map(|left| format!("{name}: {} ({})", left.kernel, left.summary())));
+    }
+    assert!(idle.is_empty(), "it does not launch:\n{}", Vec::from_iter(idle).join("\n"));
+}
+
 /// macOS kills a command buffer that runs for seconds.
 #[test]
 fn no_dispatch_grows_with_the_context() {
-    let (network, registry) = (super::networks::shape("dense-8b"), Registry::metal());
-    let limits = Limits { context: 1 << 20, ..super::networks::SERVING };
+    let (network, registry) = (networks::shape("dense-8b"), Registry::metal());
+    let limits = Limits { context: 1 << 20, ..networks::SERVING };
     let (job, pages) = (Job::new(&network, &limits, &registry), limits.context / PAGE_TOKENS);
     let plan = Plan::new(job).unwrap();
     let capacity = Capacity { pages: vec![pages], ..Capacity::default() };
