@@ -5,7 +5,7 @@ use kiln_program::{Error, Result};
 use pollster::block_on;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::Duration;
 use wgpu::{BufferUsages, DeviceType, ErrorFilter, Features};
 
 const REQUIRED: Features = Features::SHADER_F16
@@ -102,12 +102,10 @@ impl Context {
         self.poll(wgpu::PollType::Wait { submission_index, timeout: None }).map(drop)
     }
 
-    /// Stays awake until all submissions are done, or until the deadline.
-    pub fn poll_until(&self, deadline: Instant) -> Result<()> {
-        while !self.poll(wgpu::PollType::Poll)?.is_queue_empty() && Instant::now() < deadline {
-            std::thread::yield_now();
-        }
-        Ok(())
+    /// Whether that submission gets done within the time.
+    pub fn wait_at_most(&self, submission: &wgpu::SubmissionIndex, time: Duration) -> Result<bool> {
+        let (submission_index, timeout) = (Some(submission.clone()), Some(time));
+        Ok(self.poll(wgpu::PollType::Wait { submission_index, timeout })?.wait_finished())
     }
 
     fn poll(&self, how: wgpu::PollType) -> Result<wgpu::PollStatus> {
@@ -115,6 +113,7 @@ impl Context {
         // wgpu panics if the device is lost while it waits.
         let cause = match catch_unwind(AssertUnwindSafe(|| self.device.poll(how))) {
             Ok(Ok(status)) => return self.check().map(|()| status),
+            Ok(Err(wgpu::PollError::Timeout)) => return Ok(wgpu::PollStatus::Poll),
             Ok(Err(error)) => error.to_string(),
             Err(panic) => panic.downcast_ref::<String>().cloned().unwrap_or_default(),
         };

@@ -2,8 +2,9 @@
 
 use crate::context::Context;
 use kiln_program::{Error, Result};
+use std::mem::take;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use wgpu::{Buffer, BufferAsyncError, BufferUsages, MapMode, SubmissionIndex};
 
 /// A request to map a buffer once a submission is done with it.
@@ -84,6 +85,17 @@ impl Readback {
     pub fn request(&mut self, bytes: u64, submission: SubmissionIndex) {
         let mapping = Mapping::request(&self.buffer, MapMode::Read, bytes, submission);
         self.pending = Some((mapping, bytes));
+    }
+
+    /// Sleeps until shortly before the bytes are `due`, and polls for them until shortly after.
+    pub fn watch(&self, context: &Context, due: Duration) -> Result<()> {
+        const MARGIN: Duration = Duration::from_millis(2);
+        let Some((Mapping { submission, .. }, _)) = &self.pending else { return Ok(()) };
+        let (deadline, mut sleep) = (Instant::now() + due + MARGIN, due.saturating_sub(MARGIN));
+        while !context.wait_at_most(submission, take(&mut sleep))? && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+        Ok(())
     }
 
     /// Blocks until the requested bytes are there.

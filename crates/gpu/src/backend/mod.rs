@@ -111,7 +111,7 @@ impl Gpu {
             steps: UploadRing::new(context, STEPS_IN_FLIGHT, buffers[&Resource::Tables].size())?,
             inputs: UploadRing::new(context, 1, input_bytes)?,
             kept: Readback::new(context, kept_bytes + TALLY_BYTES)?,
-            picks: Picks::new(context, job.network.vocabulary(), pick_bytes)?,
+            picks: Picks::new(context, job.network, pick_bytes)?,
             units: Units::new(job, capacity),
             profiler: None,
             buffers,
@@ -189,7 +189,7 @@ impl Gpu {
         let most = match &profiler {
             Some(profiler) => profiler.room(),
             None if self.picks.any_outstanding() => usize::MAX,
-            None => FIRST_DISPATCHES.max(4 * first),
+            None => FIRST_DISPATCHES.max(2 * first),
         };
         let mut flops = 0;
         let within = |(_, launch): &&(usize, Launch)| {
@@ -287,7 +287,7 @@ impl Backend for Gpu {
         let pick =
             self.schedule.programs[id.index()].pick.iter().zip(&self.bound_picks[id.index()]);
         let launches = pick.map(|(dispatch, bound)| (dispatch, bound, launch));
-        self.picks.start(&self.context, picks, buffers, |encoder| {
+        self.picks.start(&self.context, id, picks, buffers, |encoder| {
             encode::encode(encoder, launches, profiler, &self.tally);
         })
     }

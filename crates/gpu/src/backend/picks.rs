@@ -5,20 +5,16 @@ use crate::context::Context;
 use crate::plan::{PICKS_IN_FLIGHT, REQUEST_WORDS, TALLY_BYTES};
 use crate::staging::{Readback, UploadRing};
 use kiln_program::pick::{Pick, Picked};
-use kiln_program::{Error, NO_ROW, Result, TokenId};
+use kiln_program::{Error, NO_ROW, Network, ProgramId, Result, TokenId};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
-
-/// A thread that sleeps takes some 0.3 ms more to start the next step. That is worth a busy core only
-/// if steps are this short, and the device has nothing else to do.
-const LONGEST_POLL: Duration = Duration::from_millis(5);
 
 pub struct Picks {
     vocabulary: usize,
     uploads: UploadRing,
     idle: Vec<Readback>,
-    /// Each outstanding pick's token count, and its read-back if it has any.
-    outstanding: VecDeque<(usize, Option<(Readback, Expected)>)>,
+    /// Each outstanding pick's token count, and its program and read-back if it has any.
+    outstanding: VecDeque<(usize, Option<(ProgramId, Readback, Expected)>)>,
     words: Vec<u32>,
     tokens: Vec<TokenId>,
     logits: Vec<f32>,
@@ -26,7 +22,8 @@ pub struct Picks {
     pub latest: usize,
     /// Whether a step was submitted after the latest pick.
     pub followed: bool,
-    latest_wait: Duration,
+    /// For each program.
+    latest_waits: Vec<Duration>,
 }
 
 /// The device's buffers that a pick uses.
@@ -38,10 +35,10 @@ pub struct PickBuffers<'a> {
 }
 
 impl Picks {
-    pub fn new(context: &Context, vocabulary: usize, [request, outcome]: [u64; 2]) -> Result<Self> {
+    pub fn new(context: &Context, network: &Network, [request, outcome]: [u64; 2]) -> Result<Self> {
         let readbacks = (0..PICKS_IN_FLIGHT).map(|_| Readback::new(context, outcome + TALLY_BYTES));
         Ok(Self {
-            vocabulary,
+            vocabulary: network.vocabulary(),
             uploads: UploadRing::new(context, PICKS_IN_FLIGHT, request)?,
             idle: readbacks.collect::<Result<_>>()?,
             outstanding: VecDeque::new(),
@@ -50,7 +47,7 @@ impl Picks {
             logits: Vec::new(),
             latest: 0,
             followed: false,
-            latest_wait: Duration::MAX,
+            latest_waits: vec![Duration::ZERO; network.programs.len()],
         })
     }
 
@@ -79,6 +76,7 @@ impl Picks {
     pub fn start(
         &mut self,
         context: &Context,
+        program: ProgramId,
         picks: &[Pick],
         buffers: PickBuffers,
         encode: impl FnOnce(&mut wgpu::CommandEncoder),
@@ -101,7 +99,7 @@ impl Picks {
         }
         let (expected, submission) = buffers.tally.request(context, encoder, &mut readback, end)?;
         self.uploads.submitted(submission);
-        self.outstanding.push_back((picks.len(), Some((readback, expected))));
+        self.outstanding.push_back((picks.len(), Some((program, readback, expected))));
         (self.latest, self.followed) = (picks.len(), false);
         Ok(())
     }
@@ -111,17 +109,18 @@ impl Picks {
         let (count, readback) = self.outstanding.pop_front().ok_or_else(none)?;
         self.tokens.clear();
         self.logits.clear();
-        if let Some((mut readback, expected)) = readback {
+        if let Some((program, mut readback, expected)) = readback {
             let start = Instant::now();
-            if !self.followed && self.latest_wait < LONGEST_POLL {
-                context.poll_until(start + LONGEST_POLL)?;
+            // A thread that sleeps takes some 0.3 ms more to give an idle device its next step.
+            if !self.followed {
+                readback.watch(context, self.latest_waits[program.index()])?;
             }
             expected.take(context, &mut readback, |bytes| {
                 let (tokens, logits) = bytes.split_at(4 * count);
                 self.tokens.extend(bytemuck::cast_slice(tokens).iter().copied().map(TokenId));
                 self.logits.extend_from_slice(bytemuck::cast_slice(logits));
             })?;
-            self.latest_wait = start.elapsed();
+            self.latest_waits[program.index()] = start.elapsed();
             self.idle.push(readback);
         }
         context.check()?;
