@@ -43,7 +43,7 @@ var<private> next_rates: vec2<f32>;
 fn fetch(sequence: Sequence, first: u32, group: vec3<u32>, lane: u32) {
     let last = sequence.replay + sequence.rows - 1u;
     let own = min(first + lane % 4u, last);
-    next_rates = vec2(decay_of(sequence, own, group.y), beta_of(sequence, own, group.y));
+    next_rates = decay_and_beta(sequence, own, group.y);
 {% call(_) repeat("place", 4) %}
     let token = min(first + place, last);
     for (var index = 0u; index < trips(SHARE); index++) {
@@ -52,7 +52,7 @@ fn fetch(sequence: Sequence, first: u32, group: vec3<u32>, lane: u32) {
     }
     for (var index = 0u; index < trips(VALUE_SHARE); index++) {
         let column = min(group.x * COLUMNS + index * LANES + lane, VALUE_WIDTH - 1u);
-        next_values[index][place] = value_of(sequence, token, group.y * VALUE_WIDTH + column);
+        next_values[index][place] = value_of(sequence, token, group.y, column);
     }
 {% endcall %}
 }
@@ -212,7 +212,7 @@ fn main(
             let result = own_sum(answers, part) + dot(terms[chunk * 9u + ANSWER + part % 4u], updates);
             let token = first + 4u * chunk + part;
             if part < 4u && token < end && token >= sequence.replay && column < VALUE_WIDTH {
-                let row = sequence.first_row + token - sequence.replay;
+                let row = row_of(sequence, token);
                 output[row * args.output_stride + group.y * VALUE_WIDTH + column] = result;
             }
         }

@@ -1,7 +1,8 @@
 // A causal convolution. A thread takes one channel through `BLOCK` rows of a sequence.
 //
 // Only a sequence's first block reads the slot, so that block also writes it: source and destination
-// may be the same. `state` is [slots, taps - 1, channels] and `saved` is [slots, rows, channels].
+// may be the same. It keeps the inputs of tentative rows, for the step that replays them.
+// `state` is [slots, taps - 1, channels] and `saved` is [slots, rows, channels].
 // Grid: channels, blocks, sequences.
 {% include "include/step.wgsl" %}
 {% include "include/activation.wgsl" %}
@@ -23,6 +24,20 @@ fn stream(sequence: Sequence, index: u32, channel: u32) -> f32 {
     }
     return state[(sequence.source * HISTORY + index) * args.width + channel];
 }
+
+{% if saved %}
+fn save_tentative(sequence: Sequence, channel: u32) {
+    let end = sequence.first_row + sequence.rows;
+    // All loads come before the first store, so that they are in flight together.
+    var inputs: array<f32, MAX_TENTATIVE>;
+    for (var row = 0u; row < trips(MAX_TENTATIVE); row++) {
+        inputs[row] = input_at(min(end - sequence.tentative + row, end - 1u), channel);
+    }
+    for (var row = 0u; row < trips(MAX_TENTATIVE); row++) {
+        saved[(sequence.destination * MAX_TENTATIVE + row) * args.width + channel] = inputs[row];
+    }
+}
+{% endif %}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
@@ -46,6 +61,11 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         for (var tap = 0u; tap < HISTORY; tap++) {
             state[(sequence.destination * HISTORY + tap) * args.width + channel] = history[tap];
         }
+{% if saved %}
+        if sequence.tentative > 0u {
+            save_tentative(sequence, channel);
+        }
+{% endif %}
     }
     let end = sequence.first_row + min(first + BLOCK, sequence.rows);
     for (var row = sequence.first_row + first; row < end; row++) {

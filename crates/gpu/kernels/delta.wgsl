@@ -2,7 +2,7 @@
 //
 // Eight threads share `TURNS` columns of a head's matrix, and a workgroup takes `COLUMNS` of them.
 // Its teams normalise `BLOCK` tokens at a time into workgroup memory. With a `gate` it has all of
-// a head's columns, and also does the gated norm that follows.
+// a head's columns, and also does the gated norm that follows and keeps the tentative rows.
 // Grid: columns, value heads, sequences.
 {% from "include/loops.wgsl" import levels %}
 {% include "include/delta_inputs.wgsl" %}
@@ -20,16 +20,12 @@ var<workgroup> answers: array<f32, BLOCK * COLUMNS>;
 var<workgroup> gains: array<f32, BLOCK * COLUMNS>;
 {% endif %}
 
-fn row_of(sequence: Sequence, token: u32) -> u32 {
-    return sequence.first_row + token - min(token, sequence.replay);
-}
-
 fn stage(sequence: Sequence, token: u32, place: u32, group: vec3<u32>, lane: u32) {
     let head = group.y;
     var own_queries = array<vec4<f32>, SHARE>();
     var own_keys = array<vec4<f32>, SHARE>();
     var squares = vec2(0.0);
-    let given = vec2(decay_of(sequence, token, head), beta_of(sequence, token, head));
+    let given = decay_and_beta(sequence, token, head);
     for (var index = 0u; index < trips(SHARE); index++) {
         own_queries[index] = query_quad(sequence, token, head, index * LANES + lane);
         own_keys[index] = key_quad(sequence, token, head, index * LANES + lane);
@@ -38,7 +34,7 @@ fn stage(sequence: Sequence, token: u32, place: u32, group: vec3<u32>, lane: u32
     for (var index = 0u; index < trips((COLUMNS + LANES - 1u) / LANES); index++) {
         let own = min(index * LANES + lane, COLUMNS - 1u);
         let column = min(group.x * COLUMNS + own, VALUE_WIDTH - 1u);
-        values[place * COLUMNS + own] = value_of(sequence, token, head * VALUE_WIDTH + column);
+        values[place * COLUMNS + own] = value_of(sequence, token, head, column);
 {% if gate %}
         let gating = gate_at(row_of(sequence, token), head * VALUE_WIDTH + column);
         gains[place * COLUMNS + own] = activate(gating){{ " * weight_at(column)" if weight else "" }};
@@ -133,7 +129,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             let rate = rates[place];
 {% for quad in quads %}
             let key{{ quad }} = keys[at + {{ 8 * quad }}u];
-            let query{{ quad }} = queries[at + {{ 8 * quad }}u];
 {% endfor %}
 {{ products("recalled", "key") }}
 {% for turn in range(turns) %}
@@ -141,6 +136,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     {% for quad in quads %}
             memory{{ turn }}_{{ quad }} = memory{{ turn }}_{{ quad }} * rate.x + key{{ quad }} * correction{{ turn }};
     {% endfor %}
+{% endfor %}
+            if token < sequence.replay {
+                continue;
+            }
+{% for quad in quads %}
+            let query{{ quad }} = queries[at + {{ 8 * quad }}u];
 {% endfor %}
 {{ products("result", "query") }}
             if thread % 8u == 0u {
@@ -164,4 +165,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if sequence.tentative == 0u {
 {{ commit() }}
     }
+{% if saves %}
+    storageBarrier();
+    save_tentative(sequence, group.y, thread);
+{% endif %}
 }

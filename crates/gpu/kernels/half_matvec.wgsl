@@ -5,7 +5,7 @@
 // the input, an octet each, so a crew takes two tokens at a turn.
 // Grid: bands, tokens, slots.
 {% from "include/loops.wgsl" import levels %}
-{% include "include/matvec_rows.wgsl" %}
+{% include "include/matvec_sums.wgsl" %}
 {% set turns = range((tokens + 1) // 2) %}
 
 // A run's 32 products with centred codes stay within f16.

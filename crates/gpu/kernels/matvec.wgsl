@@ -4,7 +4,9 @@
 // workgroup memory. A thread loads its next runs and quads before it uses the last.
 // Grid: bands, tokens, slots.
 {% from "include/loops.wgsl" import levels %}
-{% include "include/matvec_rows.wgsl" %}
+{% include "include/matvec_sums.wgsl" %}
+{# It costs a sum for each token, and saves shifts in each band. #}
+{% set paired = decoder == "affine" and bits == 4 and bands >= 2 * tokens %}
 
 // The padding puts the crews of a team on different memory banks.
 const CREW_QUADS = TOKENS * 8u + 1u;
@@ -43,6 +45,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         // A run's offset applies to the sum of its inputs.
         var total{{ token }} = dot(weighted{{ token }}, vec4(1.0));
     {% endif %}
+    {% if paired %}
+        var excess{{ token }} = 15.0 * (weighted{{ token }}.x + weighted{{ token }}.z);
+    {% endif %}
 {% endfor %}
         let runs = next_runs;
         if first + CREWS < all_runs() {
@@ -51,6 +56,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% call(bit) levels(1, 8) %}
     {% for token in range(tokens) if decoder == "affine" %}
         total{{ token }} += subgroupShuffleXor(total{{ token }}, {{ bit }});
+        {% if paired %}
+        excess{{ token }} += subgroupShuffleXor(excess{{ token }}, {{ bit }});
+        {% endif %}
     {% endfor %}
 {% endcall %}
         // A crew reads only what it wrote.
@@ -60,7 +68,11 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% for quad in range(8) %}
         {
     {% for band in range(bands) %}
+        {% if paired %}
+            let w{{ band }} = paired_levels(runs[{{ band }}].words[{{ quad // 2 }}], {{ "true" if quad % 2 else "false" }});
+        {% else %}
             let w{{ band }} = levels{{ quad }}(runs[{{ band }}]);
+        {% endif %}
     {% endfor %}
     {% for token in range(tokens) %}
             let x{{ token }} = staged[crew + {{ 8 * token + quad }}u];
@@ -73,7 +85,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% for band in range(bands) %}
         let line{{ band }} = scale_and_offset(runs[{{ band }}]);
     {% for token in range(tokens) %}
-        sums[{{ token }}][{{ band }}] += line{{ band }}.x * dots[{{ token }}][{{ band }}];
+        sums[{{ token }}][{{ band }}] += line{{ band }}.x * (dots[{{ token }}][{{ band }}]{{ " - excess" ~ token if paired else "" }});
         {% if decoder == "affine" %}
         sums[{{ token }}][{{ band }}] += line{{ band }}.y * total{{ token }};
         {% endif %}
@@ -82,13 +94,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         subgroupBarrier();
     }
 
-{% call(bit) levels(1, lanes) %}
-    {% for token in range(tokens) if normed %}
-    squares[{{ token }}] += subgroupShuffleXor(squares[{{ token }}], {{ bit }});
-    {% endfor %}
-{% endcall %}
-{% for token in range(tokens) if normed %}
-    team_squares[thread / LANES * TOKENS + {{ token }}u] = squares[{{ token }}];
-{% endfor %}
+    share_squares(squares, thread);
     finish(group, matrix, thread, sums);
 }

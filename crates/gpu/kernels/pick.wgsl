@@ -32,14 +32,13 @@ struct Runner {
     logit: f32,
 }
 
-fn logit_of(token: u32) -> f32 {
+fn is_allowed(token: u32) -> bool {
     let within = min(token, args.vocabulary - 1u);
-    var allowed = token == within;
-    let logit = raw_logit(within);
-    if mask != NONE {
-        allowed &= ((requests[mask + within / 32u] >> (within % 32u)) & 1u) == 1u;
-    }
-    return select(LOWEST, logit, allowed);
+    return ((requests[mask + within / 32u] >> (within % 32u)) & 1u) == 1u;
+}
+
+fn unmasked_runner(token: u32) -> Runner {
+    return Runner(token, select(LOWEST, raw_logit(min(token, args.vocabulary - 1u)), token < args.vocabulary));
 }
 
 {# Runs the body for each of this thread's runners, with several loads in flight. #}
@@ -48,8 +47,14 @@ fn logit_of(token: u32) -> f32 {
         var runners: array<Runner, {{ unroll }}>;
         if listed == NONE {
     {% for turn in range(unroll) %}
-            runners[{{ turn }}] = Runner(first + {{ turn }}u * THREADS, logit_of(first + {{ turn }}u * THREADS));
+            runners[{{ turn }}] = unmasked_runner(first + {{ turn }}u * THREADS);
     {% endfor %}
+            // A branch between the loads would make each wait for the one before.
+            if mask != NONE {
+    {% for turn in range(unroll) %}
+                runners[{{ turn }}].logit = select(LOWEST, runners[{{ turn }}].logit, is_allowed(runners[{{ turn }}].token));
+    {% endfor %}
+            }
         } else {
     {% for turn in range(unroll) %}
             runners[{{ turn }}] = listed_runner(first + {{ turn }}u * THREADS);

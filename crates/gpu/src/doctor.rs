@@ -102,8 +102,10 @@ impl GpuDevice {
     }
 
     fn status(&self, optional: Optional) -> String {
-        let needs_tiles =
-            matches!(optional, Optional::CooperativeMatmul | Optional::CooperativeAttention);
+        let needs_tiles = matches!(
+            optional,
+            Optional::CooperativeMatmul | Optional::CooperativeAttention | Optional::TileMatvec
+        );
         let reason = if !self.registry.allows(optional) {
             "switched off"
         } else if needs_tiles && self.registry.cooperative_tile.is_none() {

@@ -24,6 +24,7 @@ pub const SOURCES: &[(&str, &str)] = &sources! {
     "peak_copy" "peak_multiply" "pick" "route" "row_attention" "save_tentative" "splice_media"
     "store_kv" "store_media" "tally" "scan" "store_index" "index_scores" "select_groups"
     "include/index" "include/ngrams" "merge_streams" "spread_streams"
+    "include/matvec_sums" "tile_matvec" "save_delta"
 };
 
 /// Known when a kernel is compiled. Templates see it by name; WGSL sees numbers in upper case.

@@ -7,7 +7,7 @@ use crate::{Sensitivity, Size, Trial};
 use kiln_program::op::{ExpertLinear, Norm, Projection};
 use kiln_program::{Activation, Builder, NetworkBuilder, Random, Result, Space, Value};
 
-const DECODING: &[usize] = &[1, 2, 4, 5, 8];
+const DECODING: &[usize] = &[1, 2, 4, 5, 6, 8];
 
 #[derive(Clone, Copy, Debug)]
 enum Kind {
@@ -30,7 +30,7 @@ pub fn add(table: &mut Table) {
         (Normed, [9216, 2048], DECODING),
         (Residual, [2048, 4096], DECODING),
         (Normed, [257, 2048], DECODING),
-        (Gated, [512, 2048], &[1, 2, 4, 5, 8, 16, 32, 64, 300]),
+        (Gated, [512, 2048], &[1, 2, 4, 5, 6, 8, 16, 32, 64, 300]),
         (Plain, [2048, 512], DECODING),
     ] {
         let name = format!("benchmark linear {kind:?} {shape:?}");
@@ -79,5 +79,5 @@ fn experts() -> Result<Trial> {
         let output = p.expert_linear(ExpertLinear { input, routing, experts, projection })?;
         p.keep(output);
     }
-    Ok(Rig::plain(network, &[100, 1], 1.0))
+    Ok(Rig::plain(network, &[100, 1, 5], 1.0))
 }

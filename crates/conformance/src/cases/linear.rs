@@ -9,7 +9,7 @@ use kiln_program::{
     Activation, FloatType, Format, GgmlType, NetworkBuilder, Random, Result, Space,
 };
 
-const ROW_COUNTS: &[usize] = &[131, 1, 2, 5, 9, 17, 33];
+const ROW_COUNTS: &[usize] = &[131, 1, 2, 5, 7, 9, 17, 33];
 
 pub fn add(table: &mut Table) {
     for format in formats() {
@@ -40,6 +40,7 @@ pub fn add(table: &mut Table) {
         };
         add("activations", Size::Small, activations);
         add("after a norm", Size::Small, after_norm);
+        add("with an outlier", Size::Small, outliers);
         add("with one output", Size::Small, |format| layer(format, [1, 128], &[70, 20]));
         add("1536 x 576", Size::Real, |format| layer(format, [1536, 576], &[70, 1, 4, 16]));
         add("512 x 4096", Size::Real, |format| layer(format, [512, 4096], &[40, 1, 5]));
@@ -87,6 +88,23 @@ fn large_rows(format: Format) -> Result<Trial> {
     Ok(trial)
 }
 
+/// A kernel that scales a row by its first columns must cope with what comes later.
+fn outliers(format: Format) -> Result<Trial> {
+    const COLUMNS: usize = 2304;
+    let mut network = NetworkBuilder::default();
+    let p = &mut network.decoder();
+    let input = p.input(Space::Step, COLUMNS);
+    let output = p.linear(input, matrix("weight", [64, COLUMNS], format)?, None)?;
+    p.keep(output);
+    let mut trial = Rig::plain(network, &[3, 6, 8, 13], 1.0);
+    for (_, step, _) in &mut trial.steps {
+        step.inputs[0][..COLUMNS / 2].fill(0.0);
+        step.inputs[0][2 * COLUMNS - 1] = 1e3;
+        step.inputs[0][3 * COLUMNS - 100] = -1e6;
+    }
+    Ok(trial)
+}
+
 fn activations(format: Format) -> Result<Trial> {
     let mut network = NetworkBuilder::default();
     let p = &mut network.decoder();
@@ -117,7 +135,7 @@ fn after_norm(format: Format) -> Result<Trial> {
         let output = p.linear(normed, weight.clone(), as_residual.then_some(normed))?;
         p.keep(output);
     }
-    Ok(Rig::plain(network, &[66, 1, 3, 12], 1e5))
+    Ok(Rig::plain(network, &[66, 1, 3, 7, 12], 1e5))
 }
 
 fn mixed_formats() -> Result<Trial> {

@@ -51,6 +51,15 @@ fn scale_and_offset(run: Run) -> vec2<f32> {
     return vec2(scale, stored.y - scale);
 }
 
+// The levels of half a word's 4-bit codes, two for each shift. The first of each pair lands in the
+// mantissa of 16.0, so its level is 15 too high.
+fn paired_levels(word: u32, upper: bool) -> vec4<f32> {
+    let moved = select(vec2(word << 15u, word << 7u), vec2(word >> 1u, word >> 9u), upper);
+    let masks = vec2(0x78000u, 0x780000u);
+    let bases = vec2(in_a_register(0x41800000u), in_a_register(0x3f800000u));
+    return bitcast<vec4<f32>>((moved.xxyy & masks.xyxy) | bases.xyxy);
+}
+
 // A word's 4-bit codes less `centre`, in the order of `zip_octet`. Two at a time, they become the
 // last bits of the f16 numbers 1024 or 64.
 fn nibble_pairs(word: u32, centre: f16) -> array<vec2<f16>, 4> {

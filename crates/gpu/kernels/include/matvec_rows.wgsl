@@ -15,12 +15,10 @@ const TEAMS = THREADS / LANES;
 const CREWS = THREADS / 8u;
 const ROWS = BANDS * 8u;
 
-var<workgroup> team_sums: array<f32, TEAMS * TOKENS * ROWS>;
 // Of each token's input, for a fused norm.
 var<workgroup> team_squares: array<f32, TEAMS * TOKENS>;
 
 alias Runs = array<Run, BANDS>;
-alias Sums = array<array<f32, BANDS>, TOKENS>;
 
 fn matrix_of(group: vec3<u32>) -> u32 {
     return {{ "u32(routing_at(group.y * TOKENS, group.z))" if routing and not summed else "group.z" }};
@@ -59,30 +57,20 @@ fn load_runs(group: vec3<u32>, own_matrix: u32, first_run: u32, thread: u32) -> 
     );
 }
 
-fn row_sum(token: u32, row: u32) -> f32 {
-    var sum = 0.0;
-    for (var team = 0u; team < TEAMS; team++) {
-        sum += team_sums[(team * TOKENS + token) * ROWS + row];
-    }
-    return sum;
-}
-
-fn finish(group: vec3<u32>, matrix: u32, thread: u32, own_sums: Sums) {
-    var sums = own_sums;
-{% call(bit) levels(8, lanes) %}
-    {% for token in range(tokens) %}
-        {% for band in range(bands) %}
-    sums[{{ token }}][{{ band }}] += subgroupShuffleXor(sums[{{ token }}][{{ band }}], {{ bit }});
-        {% endfor %}
+fn share_squares(own: array<f32, TOKENS>, thread: u32) {
+    var squares = own;
+{% call(bit) levels(1, lanes) %}
+    {% for token in range(tokens) if normed %}
+    squares[{{ token }}] += subgroupShuffleXor(squares[{{ token }}], {{ bit }});
     {% endfor %}
 {% endcall %}
-{% for token in range(tokens) %}
-    {% for band in range(bands) %}
-    team_sums[(thread / LANES * TOKENS + {{ token }}u) * ROWS + {{ 8 * band }}u + thread % 8u] = sums[{{ token }}][{{ band }}];
-    {% endfor %}
+{% for token in range(tokens) if normed %}
+    team_squares[thread / LANES * TOKENS + {{ token }}u] = squares[{{ token }}];
 {% endfor %}
-    workgroupBarrier();
+}
 
+// The kernel defines `row_sum`.
+fn emit_rows(group: vec3<u32>, matrix: u32, thread: u32) {
     for (var index = thread; index < TOKENS * ROWS / STACK; index += THREADS) {
         let token = index / (ROWS / STACK);
         let row = index % (ROWS / STACK) * STACK;

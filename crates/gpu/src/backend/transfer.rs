@@ -9,7 +9,7 @@ use kiln_program::{Capacity, Error, Result};
 use std::ops::Range;
 
 /// Raise it with any change to how a cache or a state lies in memory.
-const LAYOUT_VERSION: u32 = 1;
+const LAYOUT_VERSION: u32 = 2;
 
 /// Where the units lie, and the buffers that they pass through.
 pub struct Units {

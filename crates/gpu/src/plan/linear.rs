@@ -1,7 +1,9 @@
 //! Linears of all kinds: plain, for each head, and for each chosen expert.
 
 use super::{Call, Launch, Planner};
-use crate::registry::{LinearKernel, LinearShape, MatvecKernel, Optional, PACKED_COLUMNS};
+use crate::registry::{
+    LinearKernel, LinearShape, MatvecKernel, Multiplier, Optional, PACKED_COLUMNS,
+};
 use crate::tables::StepShape;
 use crate::weights::{Part, RUN};
 use kiln_program::op::{Combine, ExpertLinear, HeadLinear, Linear, Norm, Projection};
@@ -250,9 +252,17 @@ impl Planner<'_> {
         kernel: MatvecKernel,
         serves: &Serves,
     ) {
-        let name = if kernel.half { "half_matvec" } else { "matvec" };
+        let (name, optional, tiles) = match kernel.multiplier {
+            Multiplier::F32 => ("matvec", None, None),
+            Multiplier::F16Pairs => ("half_matvec", Some(Optional::HalfMatvec), None),
+            Multiplier::Tiles(tiles) => ("tile_matvec", Some(Optional::TileMatvec), Some(tiles)),
+        };
         let call = Call::new(name, kernel.threads, self.job.registry)
-            .relying_on(kernel.half.then_some(Optional::HalfMatvec))
+            .relying_on(optional)
+            .with(tiles, |call, tiles| {
+                call.tiles(tiles, self.job.registry)
+                    .number("gathered", kernel.gathered_bands(tiles.side))
+            })
             .relying_on((kernel.tokens > 1).then_some(Optional::BatchedMatvec))
             .number("tokens", kernel.tokens)
             .number("bands", kernel.bands)

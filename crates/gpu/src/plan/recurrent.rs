@@ -2,6 +2,7 @@
 
 use super::{Call, Launch, Planner, Resource};
 use crate::registry::{Optional, SHORT_ROWS, Span};
+use crate::shader::{Access, Binding};
 use crate::tables::StepShape;
 use kiln_program::op::{CausalConvolution, GatedDelta, Norm, SelectiveScan};
 use kiln_program::{MAX_TENTATIVE, Result, State, StateId, Value};
@@ -15,21 +16,34 @@ pub fn slot_floats(state: &State) -> [usize; 2] {
             value_heads * value_width * key_width.next_multiple_of(32)
         }
     };
-    [own, MAX_TENTATIVE * state.input_floats()]
-}
-
-fn delta_inputs(op: &GatedDelta) -> [(&'static str, Value); 5] {
-    let GatedDelta { query, key, value, decay, beta, .. } = *op;
-    [("query", query), ("key", key), ("value", value), ("decay", decay), ("beta", beta)]
+    let row = match *state {
+        State::Delta { value_heads, key_width, value_width, .. } => {
+            value_heads * (key_width + value_width + 2)
+        }
+        State::Convolution { .. } | State::Scan { .. } => state.input_floats(),
+    };
+    [own, MAX_TENTATIVE * row]
 }
 
 impl Planner<'_> {
-    fn with_slots(&self, call: Call, state: StateId, element: &'static str) -> Call {
-        let saved = self.job.limits.drafts.then_some(Resource::Saved(state));
+    /// `saved` is how the kernel uses the tentative rows.
+    fn with_slots(&self, call: Call, id: StateId, element: &'static str, saved: Access) -> Call {
+        let binding = Binding { name: "saved", access: saved, element: "f32" };
         self.with_step(call)
             .number("max_tentative", MAX_TENTATIVE)
-            .writes("state", element, Resource::State(state))
-            .with(saved, |call, saved| call.reads("saved", "f32", saved))
+            .writes("state", element, Resource::State(id))
+            .with(self.job.limits.drafts.then_some(binding), |call, binding| {
+                call.binds(binding, Resource::Saved(id)).flag("saves", saved == Access::Write)
+            })
+    }
+
+    fn with_matrices(&self, call: Call, id: StateId, saved: Access) -> Call {
+        let [key_heads, value_heads, key_width, value_width] = self.matrix_sizes(id);
+        self.with_slots(call, id, "vec4<f32>", saved)
+            .number("key_heads", key_heads)
+            .number("value_heads", value_heads)
+            .number("key_width", key_width)
+            .number("value_width", value_width)
     }
 
     pub(super) fn convolution(&mut self, op: &CausalConvolution, output: Value) {
@@ -38,7 +52,7 @@ impl Planner<'_> {
         // Every block but the first must find its history among the step's rows.
         let block = taps.max(16);
         let call = self
-            .with_slots(self.call("convolution"), op.state, "f32")
+            .with_slots(self.call("convolution"), op.state, "f32", Access::Write)
             .number("taps", taps)
             .number("block", block)
             .activation(op.activation)
@@ -58,13 +72,6 @@ impl Planner<'_> {
                 ..Launch::default()
             })
         });
-        self.save_tentative(op.state, &[("input", op.input)]);
-    }
-
-    pub(super) fn delta(&mut self, op: &GatedDelta, output: Value) -> Result<()> {
-        self.delta_by_class(op, output)?;
-        self.save_tentative(op.state, &delta_inputs(op));
-        Ok(())
     }
 
     /// The delta rule and its gated norm, which are one dispatch when every sequence is short.
@@ -77,7 +84,7 @@ impl Planner<'_> {
         let all_short = |shape: &StepShape| shape.class(Span::Long).sequences == 0;
         if self.most_rows(output) > SHORT_ROWS {
             let first = self.dispatches.len();
-            self.delta_by_class(op, norm.input)?;
+            self.delta(op, norm.input)?;
             self.norm(norm, output);
             self.skip_when(first, all_short);
         }
@@ -91,10 +98,9 @@ impl Planner<'_> {
             .operand("gate", self.view(norm.gate))
             .vector("weight", self.vector(norm.weight.as_ref()))
             .float_argument("eps", norm.eps);
-        let first = self.dispatches.len();
-        self.push_delta("delta and norm", call, op, (Span::Short, norm.group), output);
+        let (first, call) = (self.dispatches.len(), self.with_delta(call, op, Access::Write));
+        self.push_by_columns("delta and norm", call, op.state, (Span::Short, norm.group), output);
         self.skip_when(first, move |shape| !all_short(shape));
-        self.save_tentative(op.state, &delta_inputs(op));
         Ok(())
     }
 
@@ -112,41 +118,60 @@ impl Planner<'_> {
         [key_heads, value_heads, key_width, value_width]
     }
 
-    fn delta_by_class(&mut self, op: &GatedDelta, output: Value) -> Result<()> {
+    pub(super) fn delta(&mut self, op: &GatedDelta, output: Value) -> Result<()> {
         let (registry, width) = (self.job.registry, self.padded_key_width(op));
         let columns = registry.tuning.threads / 8;
         let by_token = self.call("delta").activation(Default::default()).number("turns", 1);
         let by_token = by_token.number("block", registry.delta_block(width, columns)?);
-        self.push_delta("delta short", by_token.clone(), op, (Span::Short, columns), output);
+        let by_token = self.with_delta(by_token, op, Access::Read);
+        self.push_by_columns(
+            "delta short",
+            by_token.clone(),
+            op.state,
+            (Span::Short, columns),
+            output,
+        );
         if self.most_rows(output) > SHORT_ROWS {
             let (call, columns) = match registry.chunked_delta(width) {
                 Some(threads) => {
                     let call = Call::new("chunked_delta", threads, registry)
-                        .activation(Default::default());
-                    (call.relying_on(Some(Optional::DeltaSpan)), threads / 8)
+                        .activation(Default::default())
+                        .relying_on(Some(Optional::DeltaSpan));
+                    (self.with_delta(call, op, Access::Read), threads / 8)
                 }
                 None => (by_token, columns),
             };
-            self.push_delta("delta long", call, op, (Span::Long, columns), output);
+            self.push_by_columns("delta long", call, op.state, (Span::Long, columns), output);
+        }
+        if self.job.limits.drafts {
+            self.save_delta(op);
         }
         Ok(())
     }
 
-    fn push_delta(
-        &mut self,
-        label: &str,
-        call: Call,
-        op: &GatedDelta,
-        class: (Span, usize),
-        output: Value,
-    ) {
-        let call = delta_inputs(op)
-            .iter()
-            .fold(call, |call, &(name, value)| call.operand(name, self.view(value)))
-            .flag("tiled", op.tiled)
-            .vector("decay_rate", self.vector(&op.decay_rate))
-            .vector("decay_bias", self.vector(&op.decay_bias));
-        self.push_by_columns(label, call, op.state, class, output);
+    /// What `delta_inputs.wgsl` needs.
+    fn with_delta(&mut self, call: Call, op: &GatedDelta, saved: Access) -> Call {
+        let GatedDelta { query, key, value, decay, beta, .. } = *op;
+        let call =
+            [("query", query), ("key", key), ("value", value), ("decay", decay), ("beta", beta)]
+                .iter()
+                .fold(call, |call, &(name, value)| call.operand(name, self.view(value)))
+                .flag("tiled", op.tiled)
+                .vector("decay_rate", self.vector(&op.decay_rate))
+                .vector("decay_bias", self.vector(&op.decay_bias));
+        self.with_matrices(call, op.state, saved)
+    }
+
+    fn save_delta(&mut self, op: &GatedDelta) {
+        let call = self.call("save_delta").activation(Default::default());
+        let call = self.with_delta(call, op, Access::Write);
+        let heads = self.matrix_sizes(op.state)[1];
+        self.push("save_delta", call, move |shape| {
+            let all = shape.all_sequences();
+            let launch =
+                Launch { grid: [1, heads, all.sequences], table: all.table, ..Launch::default() };
+            (shape.most_tentative > 0).then_some(launch)
+        });
     }
 
     pub(super) fn selective_scan(&mut self, op: &SelectiveScan, output: Value) -> Result<()> {
@@ -164,6 +189,7 @@ impl Planner<'_> {
             .vector("skip", self.vector(&op.skip))
             .float_argument("least_step", op.step_range[0])
             .float_argument("most_step", op.step_range[1].min(f32::MAX));
+        let call = self.with_matrices(call, op.state, Access::Read);
         let long = (self.most_rows(output) > SHORT_ROWS).then_some(("scan long", Span::Long));
         for (label, span) in [("scan short", Span::Short)].into_iter().chain(long) {
             let block = registry.scan_block(span, key_width.next_multiple_of(32), columns)?;
@@ -183,18 +209,11 @@ impl Planner<'_> {
         (span, columns): (Span, usize),
         output: Value,
     ) {
-        let [key_heads, value_heads, key_width, value_width] = self.matrix_sizes(id);
-        let call = self
-            .with_slots(call, id, "vec4<f32>")
-            .number("key_heads", key_heads)
-            .number("value_heads", value_heads)
-            .number("key_width", key_width)
-            .number("value_width", value_width)
-            .output(output);
+        let [_, value_heads, _, value_width] = self.matrix_sizes(id);
         let state = self.job.network.states[id.index()];
         let [floats, saved_floats] = slot_floats(&state);
         let flops_for_each = if matches!(state, State::Delta { .. }) { 7 } else { 5 };
-        self.push(label, call, move |shape| {
+        self.push(label, call.output(output), move |shape| {
             let class = Some(shape.class(span)).filter(|class| class.sequences > 0)?;
             let row_floats = saved_floats / MAX_TENTATIVE + output.width;
             Some(Launch {

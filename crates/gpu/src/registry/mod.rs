@@ -1,15 +1,15 @@
 //! The one place that picks an op's kernels, from the device, the weights and the row count.
 
+mod linear;
 mod optional;
 pub mod tuning;
 
+pub use linear::{LinearKernel, LinearShape, MatvecKernel, Multiplier};
 pub use optional::Optional;
 pub use tuning::Tuning;
 
-use crate::weights::BAND;
-use kiln_program::{Error, Format, Result};
+use kiln_program::{Error, Result};
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 /// A packed input is padded to a multiple of this, which every matmul's depth divides.
 pub const PACKED_COLUMNS: usize = 256;
@@ -42,45 +42,6 @@ pub struct Tiles {
     pub side: usize,
     /// The optional kernel that it is, if the tiles are cooperative matrices.
     pub cooperative: Option<Optional>,
-}
-
-/// What decides a linear's kernels.
-#[derive(Clone, Copy, Debug)]
-pub struct LinearShape {
-    pub format: Format,
-    pub runs: usize,
-    /// The weight rows that one token meets, over all its heads or chosen experts.
-    pub rows_per_token: usize,
-    /// How many experts there are, and how many a token chooses.
-    pub experts: Option<[usize; 2]>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum LinearKernel {
-    Matvec(MatvecKernel),
-    Matmul(tuning::Matmul, Tiles),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct MatvecKernel {
-    pub tokens: usize,
-    pub bands: usize,
-    pub threads: usize,
-    /// Whether it multiplies in f16.
-    pub half: bool,
-}
-
-impl MatvecKernel {
-    /// The weight rows of a workgroup.
-    pub fn rows(&self) -> usize {
-        BAND * self.bands
-    }
-
-    fn workgroup_bytes(&self, lanes: usize) -> usize {
-        let staged =
-            if self.half { 36 * self.tokens.div_ceil(2) + 4 } else { 16 * self.tokens + 2 };
-        self.threads * staged + self.threads / lanes * 4 * self.tokens * (self.rows() + 1)
-    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -156,68 +117,6 @@ impl Registry {
     /// The table that the matmuls take their tiles from.
     pub fn matmul_tuning(&self) -> Tuning {
         self.tuning_for(self.tiles(Optional::CooperativeMatmul))
-    }
-
-    /// The kernel for each range of row counts. Together they cover every count.
-    pub fn linear(&self, shape: LinearShape) -> Vec<(Range<usize>, LinearKernel)> {
-        let Tuning { matvec, half_matvec, .. } = &self.tuning;
-        let half = self.allows(Optional::HalfMatvec)
-            && !half_matvec.is_empty()
-            && crate::weights::is_affine4(shape.format);
-        let sized = |tuned: &tuning::Matvec, half| {
-            (tuned.tokens, LinearKernel::Matvec(self.matvec(*tuned, shape, half)))
-        };
-        let mut kernels = vec![sized(&matvec[0], false)];
-        if self.allows(Optional::BatchedMatvec) && shape.experts.is_none() {
-            let batched = if half { &half_matvec[..] } else { &matvec[1..] };
-            kernels.extend(batched.iter().map(|tuned| sized(tuned, half)));
-        }
-        if self.allows(Optional::Matmul) {
-            let tiles = self.tiles(Optional::CooperativeMatmul);
-            let tuning = self.matmul_tuning();
-            let matmul = |tuned| LinearKernel::Matmul(whole_tiles(tuned, tiles.side), tiles);
-            if let Some([experts, chosen]) = shape.experts {
-                kernels[0].0 = (tuning.rows_per_expert * experts / chosen).max(1);
-                kernels.push((usize::MAX, matmul(tuning.expert_matmul)));
-            } else {
-                kernels.extend(tuning.matmul.iter().map(|&tuned| (tuned.tokens, matmul(tuned))));
-            }
-        }
-        let (last, mut start) = (kernels.len() - 1, 1);
-        let ranged = kernels.into_iter().enumerate().map(|(index, (most, kernel))| {
-            let end = if index == last { usize::MAX } else { start.max(most + 1) };
-            (std::mem::replace(&mut start, end)..end, kernel)
-        });
-        ranged.filter(|(rows, _)| !rows.is_empty()).collect()
-    }
-
-    /// The sizes that leave each thread the least to do, while all of them run at once.
-    fn matvec(&self, tuned: tuning::Matvec, shape: LinearShape, half: bool) -> MatvecKernel {
-        let tuning::Matvec { tokens, busy_threads, .. } = tuned;
-        // Wide formats fill a thread's registers with fewer rows.
-        let most_bands = (tuned.bands * 8 / shape.format.bits().max(8)).max(1);
-        // For a matrix that takes several rounds of the device. Single teams of several tokens
-        // are too few and too slow to share out evenly.
-        let teams = if tokens == 1 {
-            1
-        } else if half {
-            2
-        } else {
-            4
-        };
-        let threads = tuned.threads.min(teams * self.lanes);
-        let fewest = MatvecKernel { tokens, bands: most_bands, threads, half };
-        let thread_counts = (self.lanes.ilog2()..=tuned.threads.ilog2()).map(|power| 1 << power);
-        let sizes = thread_counts.flat_map(|threads| {
-            (1..=most_bands).map(move |bands| MatvecKernel { bands, threads, ..fewest })
-        });
-        let fits = |kernel: &MatvecKernel| {
-            shape.rows_per_token.div_ceil(kernel.rows()) * kernel.threads <= busy_threads
-                && kernel.workgroup_bytes(self.lanes) <= self.workgroup_bytes
-        };
-        // Fetching the input costs about as much as one more band.
-        let work = |k: &MatvecKernel| shape.runs.div_ceil(k.threads / BAND) * (k.bands + 1);
-        sizes.filter(fits).min_by_key(work).unwrap_or(fewest)
     }
 
     /// For a `group` of heads of that padded width, unless they are too much for a team's registers.
@@ -324,11 +223,6 @@ impl Registry {
             .find(|&threads| threads / self.lanes * chunk_bytes(threads) <= self.workgroup_bytes)
             .filter(|_| self.allows(Optional::DeltaSpan))
     }
-}
-
-fn whole_tiles(tuned: tuning::Matmul, side: usize) -> tuning::Matmul {
-    let tokens = tuned.tokens.max(tuned.token_teams * side);
-    tuning::Matmul { tokens, rows: tuned.rows.max(tuned.row_teams * side), ..tuned }
 }
 
 #[cfg(test)]

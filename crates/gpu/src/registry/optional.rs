@@ -5,6 +5,7 @@ use kiln_program::{Error, Result};
 /// In the order in which a failed self-test gives them up: the likeliest culprit first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Optional {
+    TileMatvec,
     CooperativeMatmul,
     RowAttention,
     CooperativeAttention,
@@ -20,7 +21,8 @@ pub enum Optional {
 }
 
 impl Optional {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
+        Self::TileMatvec,
         Self::CooperativeMatmul,
         Self::RowAttention,
         Self::CooperativeAttention,
@@ -56,6 +58,7 @@ impl Optional {
             Self::CooperativeMatmul => ("cooperative_matmul", "the matmul on plain tiles"),
             Self::CooperativeAttention => ("cooperative_attention", "attention on plain tiles"),
             Self::Matmul => ("matmul", "the matvec for any number of rows"),
+            Self::TileMatvec => ("tile_matvec", "the plain matvec, and then the matmul"),
             Self::HalfMatvec => ("half_matvec", "the matvec in f32"),
             Self::BatchedMatvec => ("batched_matvec", "the matvec for one row at a time"),
             Self::RowAttention => ("row_attention", "attention on tiles for decoding too"),

@@ -73,6 +73,12 @@ pub struct Tuning {
     pub matvec: Vec<Matvec>,
     /// For 4-bit affine weights these replace all but the first, if there are any.
     pub half_matvec: Vec<Matvec>,
+    /// By rising `tokens`, up to 8. With cooperative matrices these take over from the f32 ones at
+    /// `tile_tokens`, and from the f16 ones at their end.
+    pub tile_matvec: Vec<Matvec>,
+    pub tile_tokens: usize,
+    /// From two tokens on, the experts' matvec is sized for so many.
+    pub expert_tokens: usize,
     /// By rising `tokens`.
     pub matmul: Vec<Matmul>,
     pub expert_matmul: Matmul,
@@ -147,6 +153,9 @@ impl Tuning {
             .into(),
             // Most of Apple's chips multiply f16 no faster than f32.
             half_matvec: Vec::new(),
+            tile_matvec: vec![matvec([8, 4, 128, 16384])],
+            tile_tokens: 5,
+            expert_tokens: 2,
             matmul: vec![
                 matmul([16, 64, 64], [1, 4], 128),
                 matmul([32, 64, 32], [2, 2], 128),
@@ -181,14 +190,10 @@ impl Tuning {
             ]
             .map(matvec)
             .into(),
-            half_matvec: [
-                [2, 6, 256, BUSY],
-                [4, 6, 256, BUSY],
-                [5, 6, 256, BUSY],
-                [8, 4, 256, BUSY],
-            ]
-            .map(matvec)
-            .into(),
+            half_matvec: [[2, 6, 256, BUSY], [4, 6, 256, BUSY]].map(matvec).into(),
+            tile_matvec: [[5, 8, 256, BUSY], [8, 8, 256, BUSY]].map(matvec).into(),
+            tile_tokens: 4,
+            expert_tokens: 2,
             matmul: vec![
                 matmul([16, 128, 128], [1, 8], 2 * PROCESSORS),
                 matmul([32, 128, 128], [1, 4], 3 * PROCESSORS),
@@ -218,6 +223,8 @@ impl Tuning {
             rolled_loops: true,
             matvec: [[1, 2, 32, 64], [4, 2, 32, 64]].map(matvec).into(),
             half_matvec: vec![matvec([5, 2, 32, 64])],
+            tile_matvec: vec![matvec([8, 2, 32, 64])],
+            tile_tokens: 6,
             matmul: vec![matmul([32, 32, 32], [2, 2], 4)],
             expert_matmul: matmul([16, 32, 32], [1, 4], 1),
             row_attention: row_attention([576, 32], [256, 16], 256),
@@ -273,6 +280,9 @@ impl Tuning {
             (self.matvec.is_sorted_by_key(|matvec| matvec.tokens), "the order of matvec"),
             (self.half_matvec.iter().all(matvec), "half_matvec"),
             (self.half_matvec.is_sorted_by_key(|matvec| matvec.tokens), "the order of half_matvec"),
+            (self.tile_matvec.iter().all(|m| matvec(m) && m.tokens <= 8), "tile_matvec"),
+            (self.tile_tokens > 1, "tile_tokens"),
+            (self.tile_matvec.is_sorted_by_key(|matvec| matvec.tokens), "the order of tile_matvec"),
             (!self.matmul.is_empty() && self.matmul.iter().all(matmul), "matmul"),
             (self.matmul.is_sorted_by_key(|matmul| matmul.tokens), "the order of matmul"),
             (matmul(&self.expert_matmul), "expert_matmul"),

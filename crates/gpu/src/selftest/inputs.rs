@@ -16,6 +16,7 @@ pub enum Draw {
         deviation: f32,
     },
     /// With a mean, and with some rows past the range of f16 and some as small as a norm's epsilon.
+    /// Some end in an outlier.
     Uneven,
     /// Choices among so many, and then their weights.
     Experts(usize),
@@ -42,6 +43,7 @@ impl Draw {
         let [rows, columns] = shape;
         let number = |index: usize| match self {
             Self::Centred { deviation } => random.centred(deviation),
+            Self::Uneven if (index + 1) % (4 * columns) == 3 * columns => 1e6,
             Self::Uneven => {
                 (1.0 + random.centred(2.0)) * [1.0, 1e5, 1.0, 1e-3][index / columns % 4]
             }

@@ -4,7 +4,7 @@ use super::copier::{ENTRIES, FEW_MATRICES};
 use super::inputs::{self, PICK_KINDS};
 use super::probe::Probe;
 use crate::plan::Job;
-use crate::registry::Registry;
+use crate::registry::{Registry, Tuning};
 use kiln_program::op::Op;
 use kiln_program::pick::Pick;
 use kiln_program::{
@@ -102,11 +102,15 @@ fn outline(probe: &Probe, registry: &Registry) -> Vec<Vec<Span>> {
         }
         Some(Op::Linear(_) | Op::HeadLinear(_)) => {
             // Each kernel serves up to its own count, and the last any more. Most tiles end short.
-            let matvecs = registry.tuning.matvec.iter().chain(&registry.tuning.half_matvec);
+            let Tuning { matvec, half_matvec, tile_matvec, tile_tokens, .. } = &registry.tuning;
+            let matvecs = matvec.iter().chain(half_matvec).chain(tile_matvec);
             let matvecs = matvecs.flat_map(|matvec| [matvec.tokens, matvec.tokens.max(2) - 1]);
             let mut tiles: Vec<_> = matmuls.matmul.iter().map(|matmul| matmul.tokens - 1).collect();
             tiles.last_mut().into_iter().for_each(|last| *last += 4);
-            let counts = matvecs.chain(tiles).map(|count| count.min(probe.most_rows));
+            let counts = matvecs
+                .chain([tile_tokens - 1])
+                .chain(tiles)
+                .map(|count| count.min(probe.most_rows));
             BTreeSet::from_iter(counts).into_iter().collect()
         }
         Some(_) => vec![12, 5],

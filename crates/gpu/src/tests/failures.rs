@@ -75,7 +75,8 @@ fn a_wrong_kernel_is_replaced_by_its_plainer_variant() {
     let cases = kiln_conformance::cases();
     let case = cases.iter().find(|case| case.size == Size::Small && case.name.contains("linear"));
     case.unwrap().check(&device, Arithmetic::Half).unwrap();
-    assert_eq!(Vec::from_iter(device.working_registry().disabled), [Optional::CooperativeMatmul]);
+    let disabled = Vec::from_iter(device.working_registry().disabled);
+    assert_eq!(disabled, [Optional::TileMatvec, Optional::CooperativeMatmul]);
 
     let (network, limits) = norm_and_linear();
     let report = device.doctor(Some((&network, &limits))).unwrap();

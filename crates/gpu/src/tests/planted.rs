@@ -6,13 +6,17 @@ use super::{edited, is_software, model_kernels, open, open_with, options, skippe
 use crate::plan::{Job, Plan};
 use crate::selftest::{self, Failure, Passed};
 use crate::{GpuDevice, GpuOptions, Shaders};
-use kiln_program::{Capacity, KvFormat, Limits, Network};
+use kiln_program::op::{Attention, StoreKv};
+use kiln_program::{
+    Cache, CachedValue, Capacity, KvFormat, Limits, Network, NetworkBuilder, Pool, Space,
+};
 use std::collections::{BTreeSet, HashSet};
 
 const EXTRAS: &str = "attention f16 4/2x64 Window(23)";
 const COMPRESSED: &str = "attention k8v3 4/2x128";
 const DENSE: &str = "dense network affine4g64";
 const LINEAR: &str = "linear affine4g64";
+const WIDE: &str = "benchmark linear Normed [6144, 4096]";
 const EXPERTS: &str = "experts affine4g64";
 const ELEMENTWISE: &str = "elementwise";
 const NORM: &str = "norm 384";
@@ -69,8 +73,14 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (DENSE, "include/linear_input", "+ «args.eps¦0.0»)"),
     (DENSE, "include/matvec_rows", "total += team_squares[team * TOKENS + «token¦0u»];"),
     (DENSE, "matvec", "input{{ token }} * «next_weights¦vec4(1.0)»;"),
-    ("linear affine4g64 512 x 4096", "matvec", "if «first + CREWS < all_runs()¦false» {"),
+    (WIDE, "matvec", "= «15.0¦14.9» * (weighted"),
+    (WIDE, "matvec", "if «first + CREWS < all_runs()¦false» {"),
     ("linear affine4g32", "half_matvec", "let real = «f32(first + crew < args.runs)¦1.0»;"),
+    (WIDE, "tile_matvec", "more = «first + CREWS < args.runs¦false»;"),
+    (WIDE, "tile_matvec", "thread)) <= «MOST_F16¦1e38» {"),
+    ("linear affine4g32", "tile_matvec", "«within_columns(next_inputs[{{ token }}], quad)¦next_inputs[{{ token }}]»"),
+    (DENSE, "tile_matvec", "input{{ token }} * «next_weights¦vec4(1.0)»;"),
+    (WIDE, "tile_matvec", "(«first_band + band¦0u») * 8u"),
     (DENSE, "pack", "let peak = «workgroup_max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), thread)¦PEAK»;"),
     (LINEAR, "include/matvec_rows", "let held_output = («group.x¦0u» * ROWS + row) / STACK;"),
     (LINEAR, "matmul", "stored_row(batch.matrix, «group.y¦0u» * ROWS"),
@@ -109,11 +119,13 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (CONVOLUTION, "convolution", "saved[(«sequence.source¦sequence.destination» *"),
     (CONVOLUTION, "convolution", "sequence.rows - «sequence.tentative¦0u» + tap"),
     (CONVOLUTION, "convolution", "sequence.replay + «first¦0u» + tap"),
-    (CONVOLUTION, "save_tentative", "- sequence.tentative + «id.y¦0u»;"),
+    (CONVOLUTION, "convolution", "end - sequence.tentative + «row¦0u», end"),
     (DELTA, "delta", "state[«sequence.source¦sequence.destination» * SLOT_QUADS"),
     (DELTA, "delta", "if «token == tokens - sequence.tentative¦token + 1u == tokens && sequence.tentative > 0u» {"),
     (DELTA, "delta", "if «sequence.tentative == 0u¦false» {"),
-    (DELTA, "include/delta_inputs", "MAX_TENTATIVE + «token¦0u») * width"),
+    (DELTA, "include/delta_inputs", "saved_start(sequence.source, «token¦0u», head)"),
+    (DELTA, "delta", "save_tentative(sequence, «group.y¦0u», thread);"),
+    (DELTA, "save_delta", "(group.z), «group.y¦0u», thread);"),
     (DELTA, "include/activation", "«small * (1.0 - small * (0.5 - small / 3.0))¦0.0»"),
     (DELTA, "delta", "stage(sequence, «first + place¦place», place"),
     (DELTA, "delta", "«activate(gating)¦gating»"),
@@ -124,6 +136,7 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (DELTA, "chunked_delta", "if «sequence.source != NONE¦false» {"),
     (DELTA, "chunked_delta", "-= «earlier{{ j }}[{{ i }}]¦0.0» *"),
     (DELTA, "chunked_delta", "updates * «terms[chunk * 9u + UPDATE]¦vec4(1.0)»"),
+    (SCAN, "save_tentative", "- sequence.tentative + «id.y¦0u»;"),
     (SCAN, "scan", "state[«sequence.source¦sequence.destination» * SLOT_QUADS"),
     (SCAN, "scan", "if «token == tokens - sequence.tentative¦token + 1u == tokens && sequence.tentative > 0u» {"),
     (SCAN, "scan", "if «sequence.tentative == 0u¦false» {"),
@@ -237,6 +250,21 @@ fn the_self_test_launches_each_variant_of_the_sample() {
     let Some(device) = open(&options()) else { return };
     let (network, limits) = crate::sample::sample().unwrap();
     assert_sound_and_launched(&device, "the sample", &network, &limits);
+}
+
+#[test]
+fn the_self_test_passes_attention_to_another_layers_cache() {
+    let Some(device) = open(&options()) else { return };
+    let (mut network, limits) = (NetworkBuilder::default(), Limits { step_rows: 4, ..SERVING });
+    let p = &mut network.decoder();
+    let (pool, key) = (p.pool(Pool::Full), p.input(Space::Step, 32));
+    let cache = p.cache(Cache { pool, heads: 1, key_width: 32, value: CachedValue::Separate });
+    let (value, key_norm, value_norm, rope) = (Some(key), None, None, None);
+    p.store(StoreKv { cache, key, value, key_norm, value_norm, rope }).unwrap();
+    let first = p.push(Attention::causal(cache, key, 0.2)).unwrap();
+    let second = p.push(Attention::causal(cache, first, 0.2)).unwrap();
+    p.keep(second);
+    assert_sound_and_launched(&device, "a shared cache", &network.finish(), &limits);
 }
 
 /// A false alarm would keep a model off the GPU.

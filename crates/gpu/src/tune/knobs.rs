@@ -34,6 +34,10 @@ fn knob<T: Clone + 'static>(
     Knob { name, work, candidates: Box::new(candidates) }
 }
 
+fn resize(matvecs: &mut [Matvec], [bands, threads, busy_threads]: [usize; 3]) {
+    matvecs.iter_mut().for_each(|own| *own = Matvec { bands, threads, busy_threads, ..*own });
+}
+
 /// The steps whose gain is reported.
 pub fn summary(prefill_rows: usize) -> [(&'static str, Work); 5] {
     let work = |sequences, rows, depth| Work { sequences, rows, depth };
@@ -56,6 +60,7 @@ pub fn knobs(
     let [decode, drafts, streams, prefill, deep] = summary(prefill_rows).map(|(_, work)| work);
     let has = |kind: fn(&Op) -> bool| network.programs[0].nodes.iter().any(|node| kind(&node.op));
     let deep_decode = Work { depth: DEPTH, ..decode };
+    let short_drafts = Work { rows: 4, ..drafts };
     let busy = [13, 14, 15, 16, 17].map(|power| 1 << power).into_iter().chain([67584, 33792]);
     let mut knobs = Vec::new();
     if !is_metal && registry.cooperative_tile.is_some() {
@@ -84,19 +89,29 @@ pub fn knobs(
         ),
         knob(
             "matvec for drafts",
-            drafts,
+            short_drafts,
             [[4, 256, 32768], [4, 128, 32768], [2, 128, 32768], [2, 64, 8192]],
-            |t, sizes| {
-                let [bands, threads, busy_threads] = sizes;
-                let resize =
-                    |own: &mut Matvec| *own = Matvec { bands, threads, busy_threads, ..*own };
-                t.matvec[1..].iter_mut().for_each(resize);
+            |t, sizes| resize(&mut t.matvec[1..], sizes),
+        ),
+        knob(
+            "matvec in f16",
+            short_drafts,
+            [Tuning::nvidia().half_matvec, Vec::new()],
+            |t, list| {
+                t.half_matvec = list;
             },
         ),
-        knob("matvec in f16", drafts, [Tuning::nvidia().half_matvec, Vec::new()], |t, list| {
-            t.half_matvec = list;
-        }),
     ]);
+    if registry.cooperative_tile.is_some() {
+        let sizes = [[8, 256, 33792], [4, 256, 32768], [8, 128, 16384], [2, 128, 16384]];
+        knobs.extend([
+            knob("matvec on tiles", Work { rows: 8, ..drafts }, sizes, |t, sizes| {
+                resize(&mut t.tile_matvec, sizes);
+            }),
+            knob("tiles for long drafts", drafts, [7], |t, tokens| t.tile_tokens = tokens),
+            knob("tiles for short drafts", short_drafts, [3], |t, tokens| t.tile_tokens = tokens),
+        ]);
+    }
     let tile = |own: &mut Matmul, [tokens, rows, depth, token_teams, row_teams]: [usize; 5]| {
         *own = Matmul { tokens, rows, depth, token_teams, row_teams, ..*own };
     };

@@ -51,6 +51,7 @@ fn op_cases_that_launch_every_kernel_conform() {
     CASES.into_iter().for_each(|name| check(name, &device));
     check("linears of mixed formats", &device);
     device.registry.tuning.half_matvec = Tuning::software().half_matvec;
+    check("linear affine4g64 with an outlier", &device);
     check(LINEAR, &device);
     assert_eq!(*lock(&device.launched), model_kernels().collect());
 }
