@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 DENSE, HYBRID, SPEECH = "dense-8b", "hybrid-35b-a3b", "whisper-large-v3-turbo"
 DEEP_CROWD = "--prefill 0 --streams 8 --depth 16384 --repetitions 1"
 DRAFTS = "--prefill 0 --wrong-drafts 4"
+DEEP = "--prefill 0 --repetitions 1 --depth"
 
 
 def long_prefill(tokens: int) -> str:
@@ -43,6 +44,7 @@ WORKS = {
     "sampled": Work(
         DENSE, "Decode, sampled", "--prefill 0 --temperature 0.8 --top-k 40 --top-p 0.95"
     ),
+    "four": Work(DENSE, "4 streams", "--prefill 0 --streams 4"),
     "eight": Work(DENSE, "8 streams", "--prefill 0 --streams 8"),
     "unmatched": Work(DENSE, "Decode, `ngram` with no match", "--prefill 0 --wrong-drafts 0"),
     "drafts": Work(DENSE, "Steps that check 4 drafted tokens", DRAFTS),
@@ -56,7 +58,7 @@ WORKS = {
     "hybrid-long": Work(
         HYBRID, "Prefill of 65,536", long_prefill(65536), "prefill_tokens_per_second"
     ),
-    "hybrid-deep": Work(HYBRID, "Decode, 65,536 deep", "--prefill 0 --depth 65536 --repetitions 1"),
+    "hybrid-deep": Work(HYBRID, "Decode, 65,536 deep", f"{DEEP} 65536"),
     "hybrid-streams": Work(HYBRID, "4 streams", "--prefill 0 --streams 4"),
     "hybrid-drafts": Work(HYBRID, "Steps that check 4 drafted tokens", DRAFTS),
     "27b": Work("hybrid-27b", "Decode", "--prefill 0"),
@@ -66,6 +68,11 @@ WORKS = {
     "gemma": Work("gemma4-26b-a4b", "Decode", "--prefill 0"),
     "gpt-oss": Work("gpt-oss-20b", "Decode", "--prefill 0"),
     "mla": Work("mla-16b-a2b", "Decode", "--prefill 0"),
+    "nvfp4": Work("dense-8b-nvfp4", "Decode", "--prefill 0"),
+    "q4_k_m": Work("dense-8b-q4_k_m", "Decode", "--prefill 0"),
+    "mamba": Work("mamba-30b-a3b", "Decode", "--prefill 0"),
+    "sparse": Work("sparse-38b-a6b", "Decode, 4,096 deep", f"{DEEP} 4096"),
+    "sparse-deep": Work("sparse-38b-a6b", "Decode, 65,536 deep", f"{DEEP} 65536"),
     "speech": Work(SPEECH, "Real-time factor", "--decode 128", "real_time_factor"),
 }
 
@@ -84,7 +91,7 @@ def main() -> int:
     for name in options.work:
         work = WORKS[name]
         command = [options.kiln, "bench", options.shapes / f"{work.shape}.json", "--json"]
-        command += ["--device", options.device, *work.flags.split()]
+        command += ["--device", options.device, "--text-only", *work.flags.split()]
         command += ["--profile"] if options.profiles else []
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         warnings = [line for line in run.stderr.splitlines() if line.startswith("warning:")]
