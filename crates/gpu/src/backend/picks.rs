@@ -13,8 +13,8 @@ pub struct Picks {
     vocabulary: usize,
     uploads: UploadRing,
     idle: Vec<Readback>,
-    /// Each outstanding pick's token count, and its program and read-back if it has any.
-    outstanding: VecDeque<(usize, Option<(ProgramId, Readback, Expected)>)>,
+    /// Each outstanding pick's token count, and its read-back if it has any.
+    outstanding: VecDeque<(usize, Option<Awaited>)>,
     words: Vec<u32>,
     tokens: Vec<TokenId>,
     logits: Vec<f32>,
@@ -24,6 +24,12 @@ pub struct Picks {
     pub followed: bool,
     /// For each program.
     latest_waits: Vec<Duration>,
+}
+
+struct Awaited {
+    program: ProgramId,
+    readback: Readback,
+    expected: Expected,
 }
 
 /// The device's buffers that a pick uses.
@@ -99,17 +105,17 @@ impl Picks {
         }
         let (expected, submission) = buffers.tally.request(context, encoder, &mut readback, end)?;
         self.uploads.submitted(submission);
-        self.outstanding.push_back((picks.len(), Some((program, readback, expected))));
+        self.outstanding.push_back((picks.len(), Some(Awaited { program, readback, expected })));
         (self.latest, self.followed) = (picks.len(), false);
         Ok(())
     }
 
     pub fn wait(&mut self, context: &Context) -> Result<Picked<'_>> {
         let none = || Error::InvalidStep("no pick is outstanding".into());
-        let (count, readback) = self.outstanding.pop_front().ok_or_else(none)?;
+        let (count, awaited) = self.outstanding.pop_front().ok_or_else(none)?;
         self.tokens.clear();
         self.logits.clear();
-        if let Some((program, mut readback, expected)) = readback {
+        if let Some(Awaited { program, mut readback, expected }) = awaited {
             let start = Instant::now();
             // A thread that sleeps takes some 0.3 ms more to give an idle device its next step.
             if !self.followed {
