@@ -49,7 +49,15 @@ def model_of(kind: str, folder: Path) -> Path:
 
 
 @pytest.mark.parametrize(
-    ("kind", "cache"), [("dense", "f16"), ("hybrid", "k8v4"), ("windowed", "f16"), ("mla", "k4v3")]
+    ("kind", "cache"),
+    [
+        ("dense", "f16"),
+        ("hybrid", "k8v4"),
+        ("windowed", "f16"),
+        ("mla", "k4v3"),
+        ("mamba", "f16"),
+        ("sparse", "k8v4"),
+    ],
 )
 def test_the_next_turn_after_a_restart_and_after_a_swap(tmp_path, kind, cache):
     model, flags = model_of(kind, tmp_path / "model"), ["--kv-cache", cache]

@@ -12,8 +12,14 @@ from support.harness import ROOT, Server
 from support.samples import CHAT
 from support.tiny_models import TEMPLATE, write_tokenizer
 
-# One for each kind of cache that cannot simply be cut at a page, and MLA.
-FAMILIES = {"hybrid": "qwen3_5", "windowed": "gemma4", "mla": "deepseek_v3"}
+# One for each kind of cache that cannot simply be cut at a page, MLA, and an indexer's.
+FAMILIES = {
+    "hybrid": "qwen3_5",
+    "mamba": "nemotron_h",
+    "windowed": "gemma4",
+    "mla": "deepseek_v3",
+    "sparse": "qwen4_exp",
+}
 
 
 def random_tensors(fixture: dict[str, Any], noise: float = 0.0) -> bytes:
