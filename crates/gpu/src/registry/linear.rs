@@ -57,7 +57,7 @@ impl MatvecKernel {
             Multiplier::F16Pairs => threads * (36 * tokens.div_ceil(2) + 4) + teams * sums,
             Multiplier::Tiles(Tiles { side, .. }) => {
                 let results = 4 * side * side * self.gathered_bands(side);
-                teams * (64 * lanes + 16 * side + results + 4 * tokens) + sums + 4 * tokens + 4
+                teams * (64 * lanes + 16 * side + results + 4 * tokens + 4) + sums
             }
         };
         own + teams * 4 * tokens
