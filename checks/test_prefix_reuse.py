@@ -5,15 +5,13 @@
 
 import os
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from support.crowd import random_tokens
-from support.harness import KILN, serving, user
+from support.harness import serving, user
 from support.random_models import FAMILIES, greedy_chat, write_random
 from support.samples import COMPLETIONS
 from support.tiny_models import TEMPLATE
@@ -40,6 +38,8 @@ LATER_CHATS = [
     [user("Nothing here is shared. " * 9)],
 ]
 PAGE = 16
+# With no ceiling: under one, the cache would vary with what the process happens to hold.
+EIGHT_SEATS = ("--max-num-seqs", "8", "--max-model-len", "2048")
 
 
 def assert_reuse(first_usage, later_usages):
@@ -52,22 +52,9 @@ def cache_tokens(server):
     return int(re.findall(r"(\d+) tokens of f16 cache", server.log())[0])
 
 
-@contextmanager
-def serving_tightly(folder, sequences, device="cpu"):
-    """Under about the lowest ceiling at which that many requests run at once."""
-    flags = ["--max-num-seqs", str(sequences), "--threads", "1", "--max-memory"]
-    refusal = subprocess.run(
-        [KILN, "serve", folder, "--device", device, "--port", "0", *flags, "1MB"],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    least = int(re.findall(r"needs (\d+) MB", refusal.stderr)[0])
-    for megabytes in range(least, 2 * least, 2):
-        with serving(folder, *flags, f"{megabytes}MB", device=device) as server:
-            if f"{sequences} sequences" in server.log():
-                yield server
-                return
+def prompts_that_just_fit(server):
+    """One for each of `EIGHT_SEATS`. They fit in the cache together, and their replies do not."""
+    return [random_tokens(cache_tokens(server) // 8 - 3 * PAGE, seed) for seed in range(8)]
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -86,12 +73,11 @@ def test_later_turns_and_conversations_reuse_the_prefix(tmp_path, kind, template
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_preemption_changes_no_logprob(tmp_path, kind):
-    with serving_tightly(write_random(tmp_path, kind), sequences=8) as server:
-        # Eight prompts fit, and then their replies do not.
-        prompts = [random_tokens(cache_tokens(server) // 8 - 3 * PAGE, seed) for seed in range(8)]
+    with serving(write_random(tmp_path, kind), *EIGHT_SEATS, "--threads", "1") as server:
+        prompts = prompts_that_just_fit(server)
 
         def ask(prompt):
-            settings = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_tokens": 200}
+            settings = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_tokens": 400}
             choices = server.post(COMPLETIONS, prompt=prompt, **settings)["choices"]
             return [choice["logprobs"]["token_logprobs"] for choice in choices]
 

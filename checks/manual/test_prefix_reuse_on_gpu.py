@@ -5,18 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from parity import assert_close
-from support.crowd import random_tokens
 from support.harness import serving
 from support.random_models import FAMILIES, greedy_chat, write_random
 from support.samples import COMPLETIONS
 from test_prefix_reuse import (
+    EIGHT_SEATS,
     FIRST_TURN,
     LATER_CHATS,
-    PAGE,
     TEMPLATES,
     assert_reuse,
-    cache_tokens,
-    serving_tightly,
+    prompts_that_just_fit,
 )
 
 SMALL = ("--max-model-len", "1024", "--max-num-seqs", "4")
@@ -54,8 +52,8 @@ def test_preempted_replies_are_scored_alike_afresh(tmp_path, kind):
     folder, reply_tokens = write_random(tmp_path, kind), 200
     # Only bytes of ASCII, so that a token's spelling gives its id back.
     ascii_only = dict.fromkeys(range(ord("a"), ord("z")), 100)
-    with serving_tightly(folder, sequences=8, device="gpu") as server:
-        prompts = [random_tokens(cache_tokens(server) // 8 - 3 * PAGE, seed) for seed in range(8)]
+    with serving(folder, *EIGHT_SEATS, device="gpu") as server:
+        prompts = prompts_that_just_fit(server)
         settings = {"logit_bias": ascii_only, "logprobs": 0, "max_tokens": reply_tokens, "seed": 1}
         replies = server.post(COMPLETIONS, prompt=prompts, **settings)["choices"]
         assert server.metrics()["kiln_preemptions_total"] > 0
