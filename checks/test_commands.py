@@ -198,6 +198,12 @@ def test_doctor_tests_the_kernels_and_writes_their_metal_source(tiny, tmp_path):
     assert sources and all("#include <metal_stdlib>" in source for source in sources)
 
 
+def test_doctor_says_that_a_kernel_is_off_with_the_one_that_it_needs(tiny):
+    report = kiln("doctor", tiny, "--device", "gpu", "--disable-kernel", "cooperative_matmul")
+    assert "cooperative_matmul: off (switched off)" in report
+    assert "tile_matvec: off" in report
+
+
 def test_the_release_archive_answers_outside_the_checkout(tmp_path):
     packed = run(ROOT / "scripts/package.sh", tmp_path, env=os.environ | {"KILN_BIN": KILN})
     assert packed.returncode == 0, packed.stderr

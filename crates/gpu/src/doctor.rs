@@ -106,14 +106,17 @@ impl GpuDevice {
             optional,
             Optional::CooperativeMatmul | Optional::CooperativeAttention | Optional::TileMatvec
         );
+        let working = self.working_registry();
         let reason = if !self.registry.allows(optional) {
             "switched off"
         } else if needs_tiles && self.registry.cooperative_tile.is_none() {
             "the device has no cooperative matrices"
         } else if optional == Optional::HalfMatvec && self.registry.tuning.half_matvec.is_empty() {
             "it is not known to be faster on this device"
-        } else if !self.working_registry().allows(optional) {
+        } else if !working.allows(optional) {
             "it failed the self-test"
+        } else if optional == Optional::TileMatvec && !working.allows(Optional::CooperativeMatmul) {
+            "it needs cooperative_matmul"
         } else {
             return format!("{}: on", optional.name());
         };
