@@ -17,6 +17,7 @@ pub struct Needs {
     /// With this, every sequence can fill the context and keep its snapshots.
     pub most: Capacity,
     layout: Layout,
+    context: usize,
     fixed_host_bytes: usize,
 }
 
@@ -51,6 +52,7 @@ impl Needs {
             },
             fixed_host_bytes: fixed_host_bytes(network, limits, options),
             layout,
+            context,
         }
     }
 
@@ -66,6 +68,16 @@ impl Needs {
             + capacity.slots as u64 * costs.slot
             + capacity.media_rows as u64 * costs.media_row
             + self.host_bytes(capacity)
+    }
+
+    /// How many sequences can fill their sliding windows at once, if the network has any.
+    pub fn full_windows(&self, capacity: &Capacity) -> Option<usize> {
+        let pools = self.layout.pools.iter().zip(&self.least.pages).zip(&capacity.pages);
+        // The least holds one window, and the rows of a step beyond it.
+        let windows = |((usage, least), pages): ((&PoolUse, &usize), &usize)| {
+            usage.is_window().then(|| 1 + (pages - least) / usage.peak_pages(self.context, 1))
+        };
+        pools.filter_map(windows).min()
     }
 
     /// The most useful capacity whose [`Needs::bytes`] fit, if even the least does.

@@ -83,6 +83,9 @@ impl fmt::Display for MemoryPlan {
         writeln!(f)?;
         let plural = if *sequences == 1 { "" } else { "s" };
         write!(f, "  context {context_length} tokens, {sequences} sequence{plural} at a time")?;
+        if self.breakdown.long_sequences < *sequences {
+            write!(f, " ({} beyond the sliding window)", self.breakdown.long_sequences)?;
+        }
         write!(f, ", {cache_tokens} tokens of {kv_cache} cache")?;
         if *slots > 0 {
             write!(f, ", {slots} recurrent states")?;

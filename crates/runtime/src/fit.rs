@@ -68,6 +68,8 @@ pub struct Breakdown {
     pub cache_tokens: usize,
     pub slots: usize,
     pub sequences: usize,
+    /// How many of them run at once when each is longer than the model's sliding window.
+    pub long_sequences: usize,
     pub wanted_context: usize,
     pub ceiling: Ceiling,
     /// What the process needs apart from any model.
@@ -218,6 +220,8 @@ impl Demand<'_> {
         let token_pools =
             pools.filter(|((pool, _), _)| matches!(pool, Pool::Full | Pool::Window(_)));
         let slots = (capacity.slots > 0).then_some(capacity.slots);
+        let sequences = slots.map_or(limits.sequences, |slots| slots.min(limits.sequences));
+        let windows = layout.parts[0].1.full_windows(capacity);
         let on_device =
             layout.sum(|costs| costs.weights + costs.activations) + caches - bookkeeping;
         Breakdown {
@@ -227,7 +231,8 @@ impl Demand<'_> {
             },
             weight_bytes: layout.sum(|costs| costs.weights),
             cache_bytes: caches - bookkeeping,
-            sequences: slots.map_or(limits.sequences, |slots| slots.min(limits.sequences)),
+            sequences,
+            long_sequences: windows.map_or(sequences, |windows| windows.min(sequences)),
             kv_bytes_per_token: token_pools
                 .clone()
                 .map(|((_, bytes), _)| bytes / PAGE_TOKENS as u64)

@@ -123,7 +123,7 @@ impl Bench {
         let (engine, started) = blueprint.start(host, reserved, &[None, None], progress)?;
         let plan = kiln::MemoryPlan::from(&started);
         if plan.context_length < needed
-            || plan.sequences < work.streams
+            || started.breakdown.long_sequences < work.streams
             || started.breakdown.cache_tokens < work.streams * decoded
         {
             let streams = work.streams;

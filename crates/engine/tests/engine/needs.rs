@@ -1,7 +1,8 @@
 //! Fitting a capacity to a budget.
 
-use crate::support::Setup;
-use crate::support::networks::Layer;
+use crate::support::networks::{DENSE, Layer, WINDOWED};
+use crate::support::prompts::{greedy, tokens};
+use crate::support::{Setup, run_all};
 use kiln_program::Device;
 use kiln_program::reference::ReferenceDevice;
 
@@ -25,4 +26,26 @@ fn a_budget_is_used_up_but_never_passed() {
     assert_eq!(needs.within(&costs, u64::MAX).unwrap().slots, 3);
     costs.max.slots = 0;
     assert_eq!(needs.within(&costs, u64::MAX), None);
+}
+
+#[test]
+fn as_many_long_sequences_run_together_as_their_windows_are_said_to_allow() {
+    let dense = Setup::new(DENSE, false).needs();
+    assert_eq!(dense.full_windows(&dense.least), None);
+
+    let mut setup = Setup::new(WINDOWED, false);
+    setup.capacity = |mut needs| {
+        // A window of 24 tokens can touch three pages.
+        needs.most.pages[0] = needs.least.pages[0] + 2 * 3;
+        needs.most
+    };
+    assert_eq!(setup.needs().full_windows(&(setup.capacity)(setup.needs())), Some(3));
+    let most_at_once = |count| {
+        let (engine, log) = setup.start_logged(None);
+        run_all(&engine, (0..count).map(|seed| greedy(tokens(seed, 60), 190)));
+        let most = log.lock().unwrap().iter().map(|(step, _)| step.sequences.len()).max();
+        (most.unwrap(), engine.stats().preemptions)
+    };
+    assert_eq!(most_at_once(3), (3, 0));
+    assert!(most_at_once(8).0 < 8);
 }
