@@ -166,7 +166,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {{ commit() }}
     }
 {% if saves %}
-    storageBarrier();
-    save_tentative(sequence, group.y, thread);
+    if sequence.tentative > 0u {
+        storageBarrier();
+        save_tentative(sequence, group.y, thread);
+    }
 {% endif %}
 }
