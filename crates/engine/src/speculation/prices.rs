@@ -30,6 +30,11 @@ const FEWEST_TIMINGS: usize = 3;
 const MOST_TIMINGS: usize = 7;
 const LIFETIME: u64 = 512;
 
+/// If drafts seem to make a step this cheap, the plain one was timed in worse conditions, and
+/// nothing would end the drafting. It is then timed again, but at most once in so many steps.
+const TOO_CHEAP: f32 = 0.9;
+const SHORTEST_LIFETIME: u64 = 32;
+
 /// What one row reads: all of a dense matrix, and only its own experts.
 #[derive(Default)]
 struct Reading {
@@ -130,6 +135,10 @@ impl Prices {
         self.timed_steps += 1;
         let work = Work::Step(drafted.div_ceil(sequences));
         self.add(sequences, work, time.as_secs_f32() / self.estimate(sequences, drafted));
+        if self.step(sequences, drafted) < TOO_CHEAP * self.step(sequences, 0) {
+            let (plain, now) = ((sequences.ilog2(), Work::Step(0)), self.timed_steps);
+            self.timings.retain(|&key, it| key != plain || now < it.taken_at + SHORTEST_LIFETIME);
+        }
     }
 
     pub fn time_pass(&mut self, sequences: usize, drafter: usize, time: Duration) {
@@ -180,5 +189,17 @@ mod tests {
         assert!(!prices.knows_plain_step(2));
         (0..LIFETIME).for_each(|_| prices.time_step(1, 0, Duration::from_millis(10)));
         assert!(is_near(prices.step(1, 3), 1.4));
+    }
+
+    #[test]
+    fn a_plain_step_that_seems_slower_than_one_with_drafts_is_timed_again() {
+        let is_trusted = |plain| {
+            let timings = BTreeMap::new();
+            let mut prices = Prices { row: 0.2, stall: 0.2, timings, timed_steps: 0 };
+            (0..3).for_each(|_| prices.time_step(1, 0, Duration::from_millis(plain)));
+            (0..40).for_each(|_| prices.time_step(1, 2, Duration::from_millis(14)));
+            prices.knows_plain_step(1)
+        };
+        assert_eq!([10, 14, 20].map(is_trusted), [true, true, false]);
     }
 }
