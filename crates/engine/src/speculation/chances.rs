@@ -55,6 +55,8 @@ pub(super) struct Chances {
 impl Chances {
     const REQUEST_PRIOR: f32 = 2.0;
     const POSITION_PRIOR: f32 = 6.0;
+    /// Of the wait between tries, which ends at some hundreds of tokens.
+    const MOST_DOUBLINGS: u32 = 5;
 
     pub fn new(backs_off: bool) -> Self {
         Self { backs_off, ..Self::default() }
@@ -68,7 +70,8 @@ impl Chances {
         length: usize,
     ) -> [f32; MAX_TENTATIVE] {
         let record = self.requests.entry(request).or_default();
-        let slowness = 1 + record.failures.saturating_sub(2) * u32::from(self.backs_off);
+        let doublings = record.failures.saturating_sub(2).min(Self::MOST_DOUBLINGS);
+        let slowness = if self.backs_off { 1 << doublings } else { 1 };
         record.tally.fade((length - record.length) as f32 / slowness as f32);
         (record.confidence, record.length) = (confidence, length);
         let (first, mut all) = (confidence * record.tally.trust(Self::REQUEST_PRIOR), 1.0);
@@ -113,5 +116,17 @@ mod tests {
         }
         let [_, second, third, ..] = chances.of(RequestId(0), 0.8, 300);
         assert!(second > 0.75 && third < 0.2, "{second} and {third}");
+    }
+
+    #[test]
+    fn a_drafter_that_keeps_failing_is_tried_rarely_but_never_given_up() {
+        let mut chances = Chances::new(true);
+        let is_tried = |&length: &usize| {
+            let is_promising = chances.of(RequestId(0), 0.8, length)[0] > 0.3;
+            is_promising.then(|| chances.record(RequestId(0), 1, 0)).is_some()
+        };
+        let tries: Vec<_> = (0..4000).filter(is_tried).collect();
+        assert!(tries.partition_point(|&length| length < 500) <= 8, "{tries:?}");
+        assert!(tries.last().is_some_and(|&length| length > 3600), "{tries:?}");
     }
 }
