@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import socket
+import string
 import subprocess
 import sys
 import threading
@@ -95,6 +96,14 @@ def test_a_megabyte_with_no_space_on_a_real_tokenizer():
         refusal = server.http.post(CHAT, json={"messages": messages}).json()["error"]
         assert refusal["code"] == "context_length_exceeded"
         assert server.post(COUNT, messages=messages)["input_tokens"] > 800_000
+
+
+def test_words_that_never_repeat_are_not_kept(hybrid):
+    letters = random.Random(0)
+    with under(100, hybrid) as server:
+        for _ in range(40):
+            words = ("".join(letters.choices(string.ascii_lowercase, k=250)) for _ in range(300))
+            assert server.post(COUNT, messages=[user(" ".join(words))])["input_tokens"] > 75_000
 
 
 def test_counting_four_megabytes_is_refused_with_the_limit(hybrid):

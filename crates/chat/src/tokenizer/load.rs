@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use kiln_checkpoint::{Document, TokenizerSource, Vocabulary};
 use serde_json::{Map, Value};
+use tokenizers::models::ModelWrapper;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
@@ -40,6 +41,7 @@ pub(super) fn load(source: &TokenizerSource) -> Result<Loaded> {
             config.get("add_bos_token") == Some(&true.into()),
         ),
     };
+    cache_no_words(&mut pipeline);
     pipeline.with_padding(None);
     pipeline.with_truncation(None).map_err(damaged)?;
     let missing = missing_tokens(source, &named_tokens, &pipeline);
@@ -57,6 +59,15 @@ pub(super) fn load(source: &TokenizerSource) -> Result<Loaded> {
     first_tokens.extend(sides.next().unwrap_or_default());
     let last_tokens = sides.next().unwrap_or_default().to_vec();
     Ok(Loaded { pipeline, named_tokens, first_tokens, last_tokens })
+}
+
+/// The library keeps a BPE's words on every thread: up to 80 MB each, which outlive the model.
+fn cache_no_words(pipeline: &mut Pipeline) {
+    if let ModelWrapper::BPE(model) = pipeline.get_model() {
+        let mut model = model.clone();
+        model.resize_cache(0);
+        pipeline.with_model(model);
+    }
 }
 
 fn from_merges(
