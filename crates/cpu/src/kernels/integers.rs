@@ -87,6 +87,10 @@ fn multiply<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
         2 if S::BLOCKS_REGISTERS => {
             vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 2>(simd, product, 2, sums))
         }
+        // The usual step with drafts, on the usual weights. A constant four gains nothing.
+        3 if const { S::BLOCKS_REGISTERS && LARGEST == 15 } => {
+            vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 3>(simd, product, 3, sums))
+        }
         _ => vectorised!(
             simd,
             bands::<S, BITS, QUADS, LARGEST, MOST_ROWS>(simd, product, rows, sums)
@@ -167,7 +171,9 @@ impl<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usize>
     ) {
         let rows = self.totals.len();
         let mut left = (&self.blocks[block * rows..][..rows], &mut *self.totals);
-        if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
+        if const { S::BLOCKS_REGISTERS && ROWS == 3 } {
+            left = add_block::<S, QUADS, LARGEST, 3>(simd, levels, scales, left);
+        } else if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
             left = add_block::<S, QUADS, LARGEST, 4>(simd, levels, scales, left);
             left = add_block::<S, QUADS, LARGEST, 2>(simd, levels, scales, left);
         }
