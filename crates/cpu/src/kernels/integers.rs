@@ -7,6 +7,7 @@
 //! A block of weights is unpacked into registers once, and meets that block of every input row.
 
 use super::Sums;
+use super::band_pairs::band_pairs;
 use super::quantize::{Block, Inputs, input_bytes};
 use super::steps::{Bf16, Decoder, F16, F32, e8m0};
 use crate::planes::{self, VECTOR};
@@ -20,7 +21,7 @@ pub const MOST_ROWS: usize = 48;
 
 /// How far ahead of its use a weight is prefetched, in bytes.
 const PREFETCH_DISTANCE: usize = 2048;
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Twice an E2M1 number is whole, and this much more makes it unsigned.
 const E2M1_OFFSET: u8 = 12;
@@ -42,7 +43,7 @@ pub fn header_bytes(format: Format) -> usize {
 pub struct Product<'a> {
     pub format: Format,
     pub columns: usize,
-    /// Whole bands. Their outputs lie side by side in the sums.
+    /// Whole pairs of bands. Their outputs lie side by side in the sums.
     pub bands: &'a [u8],
     pub inputs: Inputs<&'a [u8], &'a [u64]>,
 }
@@ -87,9 +88,12 @@ fn multiply<S: Simd, const BITS: usize, const QUADS: usize, const LARGEST: u8>(
         2 if S::BLOCKS_REGISTERS => {
             vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 2>(simd, product, 2, sums))
         }
-        // The usual step with drafts, on the usual weights. A constant four gains nothing.
-        3 if const { S::BLOCKS_REGISTERS && LARGEST == 15 } => {
-            vectorised!(simd, bands::<S, BITS, QUADS, LARGEST, 3>(simd, product, 3, sums))
+        // The usual steps with drafts, on the usual weights.
+        3 if const { S::SHARES_INPUTS && LARGEST == 15 } => {
+            vectorised!(simd, band_pairs::<S, BITS, QUADS, LARGEST, 3>(simd, product, sums))
+        }
+        4 if const { S::SHARES_INPUTS && LARGEST == 15 } => {
+            vectorised!(simd, band_pairs::<S, BITS, QUADS, LARGEST, 4>(simd, product, sums))
         }
         _ => vectorised!(
             simd,
@@ -171,9 +175,7 @@ impl<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usize>
     ) {
         let rows = self.totals.len();
         let mut left = (&self.blocks[block * rows..][..rows], &mut *self.totals);
-        if const { S::BLOCKS_REGISTERS && ROWS == 3 } {
-            left = add_block::<S, QUADS, LARGEST, 3>(simd, levels, scales, left);
-        } else if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
+        if const { S::BLOCKS_REGISTERS && ROWS > 1 } {
             left = add_block::<S, QUADS, LARGEST, 4>(simd, levels, scales, left);
             left = add_block::<S, QUADS, LARGEST, 2>(simd, levels, scales, left);
         }
@@ -201,7 +203,7 @@ impl<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usize>
 
 /// The scale and the bias that turn a group's [`levels`] into weights.
 #[inline(always)]
-fn group_scales<S: Simd, const BITS: usize, const LARGEST: u8>(
+pub(super) fn group_scales<S: Simd, const BITS: usize, const LARGEST: u8>(
     simd: S,
     format: Format,
     header: &[u8],
@@ -259,7 +261,7 @@ pub(super) fn levels<S: Simd, const BITS: usize, const QUADS: usize, const LARGE
 fn add_block<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
     simd: S,
     levels: &[S::Bits; QUADS],
-    [scale, bias]: [S::Floats; 2],
+    scales: [S::Floats; 2],
     (inputs, totals): (&'a [Block<QUADS>], &'a mut [S::Floats]),
 ) -> (&'a [Block<QUADS>], &'a mut [S::Floats]) {
     let (inputs, other_inputs) = inputs.as_chunks::<ROWS>();
@@ -268,10 +270,22 @@ fn add_block<'a, S: Simd, const QUADS: usize, const LARGEST: u8, const ROWS: usi
         let dots =
             simd.dot::<QUADS, LARGEST, ROWS>(levels, std::array::from_fn(|row| &inputs[row].codes));
         for ((total, input), dot) in totals.iter_mut().zip(inputs).zip(dots) {
-            let offset = simd.mul(bias, simd.splat(input.sum));
-            let weighted = simd.mul_add(simd.convert(dot), scale, offset);
-            *total = simd.mul_add(weighted, simd.splat(input.scale), *total);
+            add_dot(simd, dot, scales, input, total);
         }
     }
     (other_inputs, other_totals)
+}
+
+/// Every kernel rounds this way, so that a row's result does not depend on its company.
+#[inline(always)]
+pub(super) fn add_dot<S: Simd, const QUADS: usize>(
+    simd: S,
+    dot: S::Bits,
+    [scale, bias]: [S::Floats; 2],
+    input: &Block<QUADS>,
+    total: &mut S::Floats,
+) {
+    let offset = simd.mul(bias, simd.splat(input.sum));
+    let weighted = simd.mul_add(simd.convert(dot), scale, offset);
+    *total = simd.mul_add(weighted, simd.splat(input.scale), *total);
 }

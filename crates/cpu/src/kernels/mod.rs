@@ -13,6 +13,7 @@ macro_rules! vectorised {
     };
 }
 
+mod band_pairs;
 pub mod delta;
 pub mod floats;
 pub mod integers;

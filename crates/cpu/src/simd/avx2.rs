@@ -53,6 +53,8 @@ impl Simd for Avx2 {
     type Floats = __m256;
     type Bits = __m256i;
 
+    const SHARES_INPUTS: bool = true;
+
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` exists only on a processor with these instructions.
@@ -149,36 +151,48 @@ impl Simd for Avx2 {
         }
     }
 
-    /// Sums products in 16 bits for as long as they cannot overflow, which at 4 bits is throughout.
     #[inline(always)]
     fn dot<const QUADS: usize, const LARGEST: u8, const ROWS: usize>(
         self,
         weights: &[__m256i; QUADS],
         inputs: [&[Quad; QUADS]; ROWS],
     ) -> [__m256i; ROWS] {
+        self.dot_bands::<QUADS, LARGEST, ROWS, 1>([weights], inputs)[0]
+    }
+
+    /// Sums products in 16 bits for as long as they cannot overflow, which at 4 bits is throughout.
+    #[inline(always)]
+    fn dot_bands<const QUADS: usize, const LARGEST: u8, const ROWS: usize, const BANDS: usize>(
+        self,
+        weights: [&[__m256i; QUADS]; BANDS],
+        inputs: [&[Quad; QUADS]; ROWS],
+    ) -> [[__m256i; ROWS]; BANDS] {
         let run = const { 1 << (i16::MAX as usize / (2 * 127 * LARGEST as usize)).ilog2() };
         // SAFETY: `self` exists only on a processor with these instructions.
         unsafe {
             let (zero, ones) = (_mm256_setzero_si256(), _mm256_set1_epi16(1));
-            let (mut totals, mut shorts) = ([zero; ROWS], [zero; ROWS]);
+            let (mut totals, mut shorts) = ([[zero; ROWS]; BANDS], [[zero; ROWS]; BANDS]);
             // The rows take turns, so that neighbouring instructions do not wait for each other.
             unrolled!(index in [0 1 2 3 4 5 6 7] below QUADS {
-                let weight = weights[index];
                 for row in 0..ROWS {
                     let quad = _mm256_set1_epi32(bytemuck::cast(inputs[row][index]));
-                    let products = if LARGEST == SIGNED {
-                        let flipped = _mm256_sign_epi8(quad, weight);
-                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), flipped)
-                    } else {
-                        _mm256_maddubs_epi16(weight, quad)
-                    };
-                    shorts[row] = _mm256_add_epi16(shorts[row], products);
-                    if (index + 1) % run == 0 || index + 1 == QUADS {
-                        let widened = _mm256_madd_epi16(shorts[row], ones);
-                        totals[row] = pinned::<ROWS>(_mm256_add_epi32(totals[row], widened));
-                        shorts[row] = zero;
-                    } else {
-                        shorts[row] = pinned::<ROWS>(shorts[row]);
+                    for band in 0..BANDS {
+                        let weight = weights[band][index];
+                        let (short, total) = (&mut shorts[band][row], &mut totals[band][row]);
+                        let products = if LARGEST == SIGNED {
+                            let flipped = _mm256_sign_epi8(quad, weight);
+                            _mm256_maddubs_epi16(_mm256_abs_epi8(weight), flipped)
+                        } else {
+                            _mm256_maddubs_epi16(weight, quad)
+                        };
+                        *short = _mm256_add_epi16(*short, products);
+                        if (index + 1) % run == 0 || index + 1 == QUADS {
+                            let widened = _mm256_madd_epi16(*short, ones);
+                            *total = pinned::<ROWS>(_mm256_add_epi32(*total, widened));
+                            *short = zero;
+                        } else {
+                            *short = pinned::<ROWS>(*short);
+                        }
                     }
                 }
             });

@@ -42,6 +42,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Whether there are enough registers to work on several rows at once.
     const BLOCKS_REGISTERS: bool = true;
 
+    /// Whether [`Simd::dot_bands`] is less work than a [`Simd::dot`] for each band.
+    const SHARES_INPUTS: bool = false;
+
     /// Runs an `#[inline(always)]` closure as a function that may use these instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
@@ -107,6 +110,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
         weights: &[Self::Bits; QUADS],
         inputs: [&[Quad; QUADS]; ROWS],
     ) -> [Self::Bits; ROWS];
+
+    /// [`Simd::dot`] for several bands of weights.
+    #[inline(always)]
+    fn dot_bands<const QUADS: usize, const LARGEST: u8, const ROWS: usize, const BANDS: usize>(
+        self,
+        weights: [&[Self::Bits; QUADS]; BANDS],
+        inputs: [&[Quad; QUADS]; ROWS],
+    ) -> [[Self::Bits; ROWS]; BANDS] {
+        weights.map(|weights| self.dot::<QUADS, LARGEST, ROWS>(weights, inputs))
+    }
 }
 
 /// Two to the difference between the exponent biases of f16 and E4M3.

@@ -3,7 +3,7 @@ use kiln_conformance::{Arithmetic, Size, assert_conforms, assert_each_conforms};
 use kiln_cpu::CpuDevice;
 use kiln_program::reference::ReferenceDevice;
 use kiln_program::{
-    Device, FloatType, Format, KvFormat, Matrix, NetworkBuilder, ProgramId, Random, Space,
+    Device, FloatType, Format, GgmlType, KvFormat, Matrix, NetworkBuilder, ProgramId, Random, Space,
 };
 
 #[test]
@@ -22,13 +22,14 @@ fn the_fastest_instruction_set_matches_it_at_real_sizes() {
 /// Multiplies unit inputs, among which each row has one `outlier`, to outputs of about 1.
 fn assert_linear_within(limit: f32, format: Format, outlier: f32) {
     const WIDTH: usize = 384;
+    const OUTPUTS: usize = 24;
     const ROWS: usize = 51;
     let mut inputs = Random::new(1).vector(ROWS * WIDTH, 0.0, 1.0).to_vec();
     inputs.iter_mut().step_by(WIDTH + 7).for_each(|input| *input = outlier);
     let mut builder = NetworkBuilder::default();
     let p = &mut builder.decoder();
     let input = p.input(Space::Step, WIDTH);
-    let weight = Matrix::random("weight", [24, WIDTH], format, 0.05).unwrap();
+    let weight = Matrix::random("weight", [OUTPUTS, WIDTH], format, 0.05).unwrap();
     let output = p.linear(input, weight, None).unwrap();
     p.keep(output);
     let (linear, limits) = (builder.finish(), network::limits(KvFormat::F16));
@@ -41,10 +42,14 @@ fn assert_linear_within(limit: f32, format: Format, outlier: f32) {
     };
     let expected = run(&ReferenceDevice, ROWS);
     for device in CpuDevice::for_each_instruction_set(Some(2)) {
-        for rows in [1, 2, 47, ROWS] {
-            let errors = run(&device, rows).into_iter().zip(&expected).map(|(a, b)| (a - b).abs());
-            let worst = errors.max_by(f32::total_cmp).unwrap();
-            assert!(worst < limit, "{format}, {rows} rows, {}: {worst}", device.description());
+        let all = run(&device, ROWS);
+        let errors = all.iter().zip(&expected).map(|(a, b)| (a - b).abs());
+        let worst = errors.max_by(f32::total_cmp).unwrap();
+        assert!(worst < limit, "{format}, {}: {worst}", device.description());
+        // Few rows have kernels of their own.
+        for rows in [1, 2, 3, 4, 5, 47] {
+            let fewer = run(&device, rows);
+            assert!(fewer == all[..rows * OUTPUTS], "{format}, {rows} on {}", device.description());
         }
     }
 }
@@ -53,7 +58,9 @@ fn assert_linear_within(limit: f32, format: Format, outlier: f32) {
 /// 0.2 or more. What remains is the usual 0.004.
 #[test]
 fn an_outlier_leaves_its_neighbours_their_precision() {
-    for format in [AFFINE4, Format::Nvfp4] {
+    let affine = |group, scale_type| Format::Affine { bits: 4, group, scale_type };
+    let affines = [AFFINE4, affine(32, FloatType::F32), affine(128, FloatType::F16)];
+    for format in affines.into_iter().chain([Format::Ggml(GgmlType::Q4_0), Format::Nvfp4]) {
         assert_linear_within(0.04, format, 1000.0);
     }
 }
