@@ -17,7 +17,6 @@ pub struct Needs {
     /// With this, every sequence can fill the context and keep its snapshots.
     pub most: Capacity,
     layout: Layout,
-    context: usize,
     fixed_host_bytes: usize,
 }
 
@@ -52,7 +51,6 @@ impl Needs {
             },
             fixed_host_bytes: fixed_host_bytes(network, limits, options),
             layout,
-            context,
         }
     }
 
@@ -75,7 +73,8 @@ impl Needs {
         let pools = self.layout.pools.iter().zip(&self.least.pages).zip(&capacity.pages);
         // The least holds one window, and the rows of a step beyond it.
         let windows = |((usage, least), pages): ((&PoolUse, &usize), &usize)| {
-            usage.is_window().then(|| 1 + (pages - least) / usage.peak_pages(self.context, 1))
+            let window = usage.peak_pages(self.layout.context, 1);
+            usage.is_window().then(|| 1 + (pages - least) / window)
         };
         pools.filter_map(windows).min()
     }

@@ -51,8 +51,8 @@ pub(crate) struct Layout {
     pub hidden_rows: usize,
     /// Whether a snapshot holds nothing but the hidden row that a draft head's next entry needs.
     pub only_the_head_recurs: bool,
+    pub context: usize,
     sequences: usize,
-    context: usize,
     /// The most floats that one encoder keeps.
     kept_floats: usize,
 }
