@@ -9,7 +9,7 @@ use kiln::internal::{Blueprint, Workload, build};
 use kiln::{Error, Host, LoadOptions, Progress, Result, Sampling};
 use kiln_engine::{Engine, Event, Request, Sink, Ticket};
 use kiln_models::speech::{Speech, Whisper};
-use kiln_program::{MAX_TENTATIVE, OpProfile, Peak, Random, TokenId};
+use kiln_program::{MAX_TENTATIVE, OpProfile, Peak, Pool, Random, TokenId};
 use kiln_runtime::{Drafting, Processor};
 use std::collections::HashSet;
 use std::sync::{Arc, mpsc};
@@ -117,13 +117,19 @@ impl Bench {
             (None, Some(_)) => Drafting::Given(Box::new(|| Box::<WrongDrafter>::default())),
             (None, None) => Drafting::Off,
         };
+        let fills_a_window = built
+            .network
+            .pools
+            .iter()
+            .any(|it| matches!(*it, Pool::Window(size) if size <= decoded));
         let (host, vocabulary) = (Host::for_one_model(&options)?, built.network.vocabulary());
         let (host, blueprint) = (host.runtime(), Blueprint { built, drafting, options, workload });
         let reserved = blueprint.reserve(host, blueprint.plan(host, host.loaded())?)?;
         let (engine, started) = blueprint.start(host, reserved, &[None, None], progress)?;
         let plan = kiln::MemoryPlan::from(&started);
         if plan.context_length < needed
-            || started.breakdown.long_sequences < work.streams
+            || plan.sequences < work.streams
+            || fills_a_window && started.breakdown.long_sequences < work.streams
             || started.breakdown.cache_tokens < work.streams * decoded
         {
             let streams = work.streams;
