@@ -54,7 +54,7 @@ pub(super) fn band_pairs<
                 while mark != 0 {
                     let row = (mark.trailing_zeros() as usize).min(ROWS - 1);
                     let row = (from_ref(&remainders[block][row]), from_mut(&mut totals[row]));
-                    // Unpacking again is cheaper than keeping what no registers are left for.
+                    // No registers are left to keep both bands unpacked, so it is done again.
                     add_block::<S, BITS, QUADS, LARGEST, 1>(simd, black_box(codes), scales, row);
                     mark &= mark - 1;
                 }
