@@ -11,7 +11,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 {% if by_token %}
     var entry = row_token(id.y);
     if entry >= PICKED {
-        entry = picked[entry - PICKED];
+        // A pick from logits that were not finite names no token.
+        entry = min(picked[entry - PICKED], args.last_token);
     }
 {% elif hashing %}
     let entry = ngram_entry(id.y, id.z);

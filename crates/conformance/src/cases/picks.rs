@@ -3,8 +3,11 @@
 use super::Table;
 use crate::rig::{Rig, span};
 use crate::{Sensitivity::Exact, Size, Trial};
+use kiln_program::op::{Embed, EmbedIndex};
 use kiln_program::pick::{BANNED, Edit, Pick, Sampling, noise_key};
-use kiln_program::{NetworkBuilder, Random, Result, Space, TokenId};
+use kiln_program::{
+    FloatType, Format, Matrix, NetworkBuilder, Random, Result, Space, Token, TokenId,
+};
 
 pub fn add(table: &mut Table) {
     for (size, vocabulary) in [(Size::Small, 37), (Size::Small, 5003), (Size::Real, 262_144)] {
@@ -16,6 +19,12 @@ pub fn add(table: &mut Table) {
         let name = format!("pick from {vocabulary} that are not all finite");
         table.add(name, size, Exact, move || not_finite(vocabulary));
     }
+    table.add(
+        "pick that is not finite, as the next token",
+        Size::Small,
+        Exact,
+        not_finite_as_token,
+    );
 }
 
 /// One for each kind of pick.
@@ -33,6 +42,26 @@ fn not_finite(vocabulary: usize) -> Result<Trial> {
             (row as u32, Pick { return_logits: false, ..pick(row, vocabulary, &mut random) })
         });
         rig.pick(picks.collect::<Vec<_>>());
+    }
+    Ok(rig.finish())
+}
+
+/// It is embedded like some token, so that no row of an earlier step stands in for it.
+fn not_finite_as_token() -> Result<Trial> {
+    const VOCABULARY: usize = 37;
+    let mut network = NetworkBuilder::default();
+    let p = &mut network.decoder();
+    let table = Matrix::random("embedding", [VOCABULARY, 32], Format::Float(FloatType::F16), 1.0)?;
+    let embedded = p.push(Embed { table, index: EmbedIndex::Token, scale: 1.0 })?;
+    p.keep(embedded);
+    let input = p.input(Space::Step, VOCABULARY);
+    let logits = p.output_rows(input)?;
+    p.set_logits(logits)?;
+    let mut rig = Rig::new(network);
+    for token in [Token::Known(TokenId(3)), Token::Picked(0)] {
+        let step = rig.step(&[span(0, 0, 1)]);
+        (step.tokens, step.inputs[0][20]) = (vec![token], f32::NAN);
+        rig.pick([(0, Pick::default())]);
     }
     Ok(rig.finish())
 }

@@ -43,9 +43,10 @@ impl Planner<'_> {
         for (index, part) in self.parts(vec![op.table.clone()], 1)? {
             let call = self.embed_call(index, &part, op.scale, output);
             let call = match op.index {
-                EmbedIndex::Token => {
-                    call.flag("by_token", true).reads("picked", "u32", Resource::Picked)
-                }
+                EmbedIndex::Token => call
+                    .flag("by_token", true)
+                    .reads("picked", "u32", Resource::Picked)
+                    .argument("last_token", op.table.rows() - 1),
                 EmbedIndex::Position(axis) => call.argument("axis", axis),
             };
             let groups = part.layout.runs.div_ceil(self.job.registry.tuning.threads);
