@@ -48,6 +48,8 @@ pub(super) struct Chances {
     /// Whether trying costs more than rows, so that it is done ever more rarely while it fails.
     backs_off: bool,
     requests: BTreeMap<RequestId, Record>,
+    /// What a new request starts with: the last one's, if all of its drafts failed.
+    inherited: Record,
     /// How each position does beside the first, over all requests.
     positions: [Tally; MAX_TENTATIVE],
 }
@@ -57,6 +59,8 @@ impl Chances {
     const POSITION_PRIOR: f32 = 6.0;
     /// Of the wait between tries, which ends at some hundreds of tokens.
     const MOST_DOUBLINGS: u32 = 5;
+    /// The fewest failures that count against the next request.
+    const DAMNING_FAILURES: u32 = 4;
 
     pub fn new(backs_off: bool) -> Self {
         Self { backs_off, ..Self::default() }
@@ -69,7 +73,7 @@ impl Chances {
         confidence: f32,
         length: usize,
     ) -> [f32; MAX_TENTATIVE] {
-        let record = self.requests.entry(request).or_default();
+        let record = self.requests.entry(request).or_insert(Record { length, ..self.inherited });
         let doublings = record.failures.saturating_sub(2).min(Self::MOST_DOUBLINGS);
         let slowness = if self.backs_off { 1 << doublings } else { 1 };
         record.tally.fade((length - record.length) as f32 / slowness as f32);
@@ -99,7 +103,10 @@ impl Chances {
     }
 
     pub fn forget(&mut self, request: RequestId) {
-        self.requests.remove(&request);
+        let Some(record) = self.requests.remove(&request) else { return };
+        let has_only_failed =
+            record.tally.accepted == 0.0 && record.failures >= Self::DAMNING_FAILURES;
+        self.inherited = if self.backs_off && has_only_failed { record } else { Record::default() };
     }
 }
 
@@ -128,5 +135,23 @@ mod tests {
         let tries: Vec<_> = (0..4000).filter(is_tried).collect();
         assert!(tries.partition_point(|&length| length < 500) <= 8, "{tries:?}");
         assert!(tries.last().is_some_and(|&length| length > 3600), "{tries:?}");
+    }
+
+    #[test]
+    fn short_requests_share_their_failures_until_a_token_passes() {
+        let mut chances = Chances::new(true);
+        let mut tries_in_a_request = |accepted| {
+            let is_tried = |&length: &usize| {
+                let is_promising = chances.of(RequestId(0), 0.8, length)[0] > 0.3;
+                is_promising.then(|| chances.record(RequestId(0), 1, accepted)).is_some()
+            };
+            let tries = (1000..1050).filter(is_tried).count();
+            chances.forget(RequestId(0));
+            tries
+        };
+        let failing: Vec<_> = (0..40).map(|_| tries_in_a_request(0)).collect();
+        assert!(failing.iter().sum::<usize>() <= 16, "{failing:?}");
+        let passing: Vec<_> = (0..12).map(|_| tries_in_a_request(1)).collect();
+        assert_eq!(passing.last(), Some(&50), "{passing:?}");
     }
 }
