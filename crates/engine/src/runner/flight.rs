@@ -120,7 +120,7 @@ impl Requests {
                 break;
             }
             let chosen = (!flight.outputs[row].on_host).then_some(picked.tokens[row]);
-            let drafted = span.draft.get(accepted).copied();
+            let drafted = span.drafted(accepted);
             let passes = drafted.and(self.speculation.as_mut()).and_then(|it| it.simulate());
             let chosen = if passes == Some(true) { drafted } else { chosen };
             let token = self.extend(id, chosen, logits(row))?;

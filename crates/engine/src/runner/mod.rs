@@ -153,18 +153,22 @@ impl Runner {
         self.requests.pace();
         self.tend_disk()?;
         self.prepare()?;
-        if self.flight.is_none() {
-            self.requests.draft(&mut *self.backend)?;
-        }
-        let spans = self.requests.scheduler.plan(&mut self.step);
+        let is_drafting = self.flight.is_none() && self.requests.draft(&mut *self.backend)?;
+        let mut spans = self.requests.scheduler.plan(&mut self.step);
         self.requests.deliver(&self.mailbox);
-        if spans.is_empty() {
-            return self.settle();
-        }
         let submitted = Instant::now();
-        self.backend.forward(ProgramId::DECODER, &self.step)?;
-        self.requests.totals.steps += 1;
+        if !spans.is_empty() {
+            self.backend.forward(ProgramId::DECODER, &self.step)?;
+            self.requests.totals.steps += 1;
+        }
+        if is_drafting {
+            let drafted = self.backend.wait()?.tokens;
+            spans.iter_mut().for_each(|span| span.complete_draft(drafted));
+        }
         self.settle()?;
+        if spans.is_empty() {
+            return Ok(());
+        }
         let (picks, flight) = self.requests.picks(spans, self.step.tokens.len(), submitted);
         self.backend.pick(&picks)?;
         self.report_kept(flight.spans())?;

@@ -142,8 +142,9 @@ impl Requests {
         self.speculation.as_mut().is_some_and(|s| s.is_promising(&self.scheduler))
     }
 
-    pub fn draft(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        let Some(speculation) = &mut self.speculation else { return Ok(()) };
+    /// Returns whether a pick is left outstanding.
+    pub fn draft(&mut self, backend: &mut dyn Backend) -> Result<bool> {
+        let Some(speculation) = &mut self.speculation else { return Ok(false) };
         speculation
             .propose(&mut self.scheduler, backend, |id| self.replies[&id].sampler.gumbel_max())
     }

@@ -17,7 +17,7 @@ pub(crate) use task::{Observe, Task};
 
 use crate::cache::{Cache, Layout};
 use crate::{Options, RequestId, Site};
-use kiln_program::{Capacity, Limits, Network, TokenId};
+use kiln_program::{Capacity, Limits, Network, Token, TokenId};
 use std::collections::VecDeque;
 use task::Running;
 
@@ -122,7 +122,7 @@ impl Scheduler {
     }
 
     /// Offers a draft for the next step, which checks as much of it as there is room for.
-    pub fn propose(&mut self, id: RequestId, draft: Vec<TokenId>) {
+    pub fn propose(&mut self, id: RequestId, draft: Vec<Token>) {
         if let Some(index) = self.running_index(id) {
             self.running[index].draft = draft;
         }

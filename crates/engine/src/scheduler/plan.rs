@@ -2,7 +2,8 @@
 
 use super::{Running, Scheduler};
 use crate::RequestId;
-use kiln_program::{NO_ROW, Sequence, Step, TokenId};
+use kiln_program::pick::NOT_FINITE;
+use kiln_program::{NO_ROW, Sequence, Step, Token, TokenId};
 use std::ops::Range;
 
 /// One task's part of a step.
@@ -16,12 +17,29 @@ pub(crate) struct Span {
     /// The tokens of the prompt that its first outputs score.
     pub scored: Range<usize>,
     /// Each picking output but the last is right about the next only if it picks this token.
-    pub draft: Vec<TokenId>,
+    pub draft: Vec<Token>,
     /// Whether the task wants no reply, and this span ends its prompt.
     pub ends_task: bool,
 }
 
 impl Span {
+    /// Takes in the results of the pick that a drafter left outstanding.
+    pub fn complete_draft(&mut self, picked: &[TokenId]) {
+        for token in &mut self.draft {
+            if let Token::Picked(pick) = *token {
+                *token = Token::Known(picked[pick as usize]);
+            }
+        }
+    }
+
+    /// Nothing past the draft's end, or where the drafter's logits were not finite.
+    pub fn drafted(&self, index: usize) -> Option<TokenId> {
+        match *self.draft.get(index)? {
+            Token::Known(NOT_FINITE) | Token::Picked(_) => None,
+            Token::Known(token) => Some(token),
+        }
+    }
+
     /// The output rows that pick tokens.
     pub fn picks(&self) -> Range<usize> {
         self.outputs.start + self.scored.len()..self.outputs.end

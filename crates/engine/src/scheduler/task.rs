@@ -131,7 +131,7 @@ pub(super) struct Running {
     /// The next media spans, by index, whose rows are in the media store.
     pub media: VecDeque<(usize, Arc<Encoded>)>,
     /// Guesses at the tokens after the last known one, for the next step to check.
-    pub draft: Vec<TokenId>,
+    pub draft: Vec<Token>,
     /// Its rows in the step being planned, beside the draft.
     pub rows: usize,
     /// The output row of its last computed token, if the latest step had that.
@@ -189,7 +189,7 @@ impl Running {
         let token = |index| task.tokens().get(index).copied();
         let own =
             tokens.clone().map(|index| token(index).map_or(Token::Picked(task.pick), Token::Known));
-        step.tokens.extend(own.chain(draft.iter().copied().map(Token::Known)));
+        step.tokens.extend(own.chain(draft.iter().copied()));
         step.positions.extend((tokens.start..tokens.end + draft.len()).map(|t| task.position(t)));
         for (index, encoded) in &self.media {
             let span = &task.content.media[*index].tokens;

@@ -61,7 +61,8 @@ impl HeadDrafter {
             target.pick(&picks)?;
             pending.advance(Some(extended), target, drafts)?;
         }
-        pending.advance(None, target, drafts)
+        pending.hand_over(drafts);
+        Ok(())
     }
 
     fn draft_at_once(
@@ -103,6 +104,7 @@ impl HeadDrafter {
         target.forward(self.head.program, &step)?;
         target.pick(&picks)?;
         let Some(selector) = block.selector else {
+            // Handed over, the only pass would be timed as part of the step, and so seem free.
             return Pending { drafts: Some(extended) }.advance(None, target, drafts);
         };
         let rows = target.wait()?.logits.chunks(self.vocabulary);
@@ -141,7 +143,8 @@ impl HeadDrafter {
             target.pick(&picks)?;
             pending.advance(Some(extended), target, drafts)?;
         }
-        pending.advance(None, target, drafts)
+        pending.hand_over(drafts);
+        Ok(())
     }
 }
 

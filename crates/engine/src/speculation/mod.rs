@@ -86,6 +86,9 @@ pub struct Draft<'a> {
     /// Missing if the latest step did not include the request, or the cache is full.
     pub site: Option<Site>,
     pub tokens: Vec<TokenId>,
+    /// One more token: that result of the target's latest pick. If any draft has one, the engine
+    /// waits for that pick, but only once it has submitted the step that checks it.
+    pub last_pick: Option<u32>,
 }
 
 /// The tokens that the engine would otherwise make in the time of each.
@@ -134,5 +137,12 @@ impl Pending {
             }
         }
         Ok(())
+    }
+
+    /// Leaves the latest picks, which must be the target's, for the engine to wait for.
+    fn hand_over(self, drafts: &mut [Draft]) {
+        for (pick, index) in (0..).zip(self.drafts.into_iter().flatten()) {
+            drafts[index].last_pick = Some(pick);
+        }
     }
 }

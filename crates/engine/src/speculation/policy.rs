@@ -6,7 +6,7 @@ use super::prices::Prices;
 use super::{BreakEven, Draft, Drafter};
 use crate::scheduler::{Scheduler, Task};
 use crate::{DraftLength, GumbelMax, Options, RequestId};
-use kiln_program::{Backend, MAX_TENTATIVE, Network, Random, Result};
+use kiln_program::{Backend, MAX_TENTATIVE, Network, Random, Result, Token};
 use std::collections::BTreeMap;
 use std::time::Instant;
 
@@ -60,16 +60,17 @@ impl Speculation {
         !self.choose(scheduler).is_empty()
     }
 
-    /// Drafts for the next step. No step may be unsettled.
+    /// Drafts for the next step. No step may be unsettled. Returns whether a pick is left
+    /// outstanding on the target.
     pub fn propose(
         &mut self,
         scheduler: &mut Scheduler,
         target: &mut dyn Backend,
         gumbel_max_of: impl Fn(RequestId) -> GumbelMax,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (choices, load) = (self.choose(scheduler), scheduler.running());
         if choices.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         let drafted: usize = choices.iter().map(|choice| choice.length).sum();
         let (rate, spare) = (self.rate(&choices, load), scheduler.spare_rows() - drafted);
@@ -78,7 +79,7 @@ impl Speculation {
         let rows = std::array::from_fn(|position| {
             (step(position + 1) - step(position)).max(0.0) * rate / choices.len() as f32
         });
-        let is_fixed = self.is_fixed();
+        let (is_fixed, mut left_a_pick) = (self.is_fixed(), false);
         for (index, (drafter, chances)) in self.drafters.iter_mut().enumerate() {
             let own = || choices.iter().filter(|choice| choice.drafter == index);
             let site = |it: &Choice| {
@@ -101,6 +102,7 @@ impl Speculation {
                     break_even,
                     site,
                     tokens: Vec::new(),
+                    last_pick: None,
                 })
             };
             let mut drafts: Vec<_> = own().zip(sites).filter_map(draft).collect();
@@ -111,15 +113,14 @@ impl Speculation {
             drafter.draft(target, &mut drafts)?;
             let time = started.elapsed();
             self.step_began = self.step_began.map(|began| began + time);
-            let passes = drafts.iter().map(|draft| drafter.passes(draft.tokens.len())).max();
+            left_a_pick |= drafts.iter().any(|draft| draft.last_pick.is_some());
+            let length = |draft: &Draft| draft.tokens.len() + draft.last_pick.iter().len();
+            let passes = drafts.iter().map(|draft| drafter.passes(length(draft))).max();
             if let Some(time) = passes.and_then(|passes| time.checked_div(passes as u32)) {
                 self.prices.time_pass(load, index, time);
             }
-            let checked = |Draft { request, wanted, mut tokens, .. }| {
-                let known = tokens.iter().take_while(|it| it.index() < self.vocabulary).count();
-                tokens.truncate(known.min(wanted));
-                (request, wanted, tokens)
-            };
+            let checked =
+                |draft: Draft| (draft.request, draft.wanted, usable(draft, self.vocabulary));
             for (request, wanted, tokens) in drafts.into_iter().map(checked).collect::<Vec<_>>() {
                 // A first token that the drafter itself threw away has cost a pass too.
                 if wanted == 0 {
@@ -129,7 +130,7 @@ impl Speculation {
                 scheduler.propose(request, tokens);
             }
         }
-        Ok(())
+        Ok(left_a_pick)
     }
 
     /// Whether a drafted token passes, if that is not for the model to say.
@@ -242,6 +243,13 @@ impl Speculation {
 
 fn longest_draft(task: &Task) -> usize {
     MAX_TENTATIVE.min(task.tokens_left().saturating_sub(1))
+}
+
+/// As many of a draft's tokens as were wanted, up to the first that the model does not have.
+fn usable(Draft { wanted, tokens, last_pick, .. }: Draft, vocabulary: usize) -> Vec<Token> {
+    let all = tokens.into_iter().map(Token::Known).chain(last_pick.map(Token::Picked));
+    let is_foreign = |token: &Token| matches!(token, Token::Known(id) if id.index() >= vocabulary);
+    all.take_while(|token| !is_foreign(token)).take(wanted).collect()
 }
 
 /// Cuts the least likely tokens until there are at most so many, and drops the empty drafts.

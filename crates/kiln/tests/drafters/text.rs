@@ -23,7 +23,11 @@ impl Drafter for Corrected {
 
     fn draft(&mut self, target: &mut dyn Backend, drafts: &mut [Draft]) -> Result<()> {
         self.head.draft(target, drafts)?;
-        for Draft { history, tokens, .. } in drafts {
+        if drafts.iter().any(|draft| draft.last_pick.is_some()) {
+            target.wait()?;
+        }
+        for Draft { history, tokens, last_pick, .. } in drafts {
+            tokens.extend(last_pick.take().map(|_| TokenId::default()));
             let text = self.texts.iter().find(|text| text.starts_with(history)).unwrap();
             for (index, token) in (history.len()..).zip(tokens) {
                 *token = TokenId(text[index].0 ^ u32::from(index.is_multiple_of(self.period)));
