@@ -92,7 +92,14 @@ impl Context {
     }
 
     pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<wgpu::SubmissionIndex> {
-        let submission = self.queue.submit([encoder.finish()]);
+        self.submit_all([encoder.finish()])
+    }
+
+    pub fn submit_all(
+        &self,
+        commands: impl IntoIterator<Item = wgpu::CommandBuffer>,
+    ) -> Result<wgpu::SubmissionIndex> {
+        let submission = self.queue.submit(commands);
         self.check()?;
         submission.ok_or_else(|| Error::Device("the GPU refused a command buffer".into()))
     }

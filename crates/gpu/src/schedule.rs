@@ -85,9 +85,9 @@ impl Schedule {
         Ok(())
     }
 
-    /// Validates the picks of the latest step. Returns its program, their launch and the home of
-    /// the logits, unless there are none.
-    pub fn select_pick(&self, picks: &[Pick]) -> Result<Option<(ProgramId, Launch, Resource)>> {
+    /// Validates the picks of the latest step. Returns its program and, unless there are none,
+    /// their launch and the home of the logits.
+    pub fn select_pick(&self, picks: &[Pick]) -> Result<(ProgramId, Option<(Launch, Resource)>)> {
         let latest = self.latest.as_ref().filter(|(id, _)| self.network.picks_after(*id));
         let Some((id, shape)) = latest else {
             return Err(Error::InvalidStep("no logits to pick from".into()));
@@ -97,7 +97,12 @@ impl Schedule {
         let rows = launch.map_or(0, |_| shape.rows(Space::Outputs));
         pick::validate(picks, rows, self.network.vocabulary())?;
         let logits = self.network.program(*id).logits;
-        Ok(launch.zip(logits).map(|(launch, logits)| (*id, launch, program.home(logits))))
+        Ok((*id, launch.zip(logits.map(|logits| program.home(logits)))))
+    }
+
+    /// Whether the latest step does.
+    pub fn fits_one_command_buffer(&self) -> bool {
+        self.selected.iter().map(|(_, launch)| launch.flops).sum::<usize>() <= self.submit_flops
     }
 
     pub fn kept(&self, id: ProgramId, value: Value) -> Result<Kept> {

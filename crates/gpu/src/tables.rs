@@ -121,13 +121,18 @@ impl Tables {
         Self { pools, row_tables, most_words }
     }
 
-    /// Writes a validated step: its rows, its short and then its long sequences, their page tables
-    /// and the tables of rows.
+    /// Writes a validated step: its rows, its short and then its long sequences, the tables of rows
+    /// and the page tables. Those come last, so that no launch changes when they grow.
     pub fn write(&self, step: &Step, words: &mut Vec<u32>) -> StepShape {
         let record_words = SEQUENCE_WORDS + self.pools.len();
         let mut record = ROW_WORDS * step.positions.len();
         words.clear();
         words.resize(record + record_words * step.sequences.len(), 0);
+        let mut row_tables = Vec::new();
+        for &table in &self.row_tables {
+            row_tables.push((table, words.len()));
+            words.extend_from_slice(step.table(table));
+        }
         let [short, long] = [true, false].map(|short| {
             let mut class = Class { table: record, ..Class::default() };
             for sequence in step.sequences.iter().filter(|s| (s.rows.len() <= SHORT_ROWS) == short)
@@ -143,11 +148,6 @@ impl Tables {
             }
             class
         });
-        let mut row_tables = Vec::new();
-        for &table in &self.row_tables {
-            row_tables.push((table, words.len()));
-            words.extend_from_slice(step.table(table));
-        }
         let tentative = step.sequences.iter().filter_map(|s| Some(s.recurrence?.tentative));
         StepShape {
             step_rows: step.positions.len(),

@@ -1,7 +1,9 @@
 //! Dispatches that are ready to run, and how they go into command buffers.
 
+use super::ahead::Launches;
 use super::profile::Profiler;
 use super::tally::Tally;
+use crate::context::Context;
 use crate::plan::{Dispatch, Launch, MOST_ARGUMENTS};
 
 /// A dispatch's pipeline and buffers.
@@ -19,6 +21,21 @@ impl Bound {
         pass.set_immediates(0, bytemuck::cast_slice(dispatch.arguments_for(launch, &mut room)));
         pass.dispatch_workgroups(x, y, z);
     }
+}
+
+/// A program's launches as a command buffer of their own, which the tally does not expect yet.
+pub fn encode_whole(
+    context: &Context,
+    (dispatches, bound): (&[Dispatch], &[Bound]),
+    launches: &Launches,
+    tally: &Tally,
+) -> wgpu::CommandBuffer {
+    let mut encoder = context.encoder();
+    let mut pass = encoder.begin_compute_pass(&Default::default());
+    launches.iter().for_each(|(at, it)| bound[*at].encode(&mut pass, &dispatches[*at], it));
+    tally.advance_in(&mut pass);
+    drop(pass);
+    encoder.finish()
 }
 
 /// Encodes launches in one pass, or while profiling in one pass each, and then the tally.

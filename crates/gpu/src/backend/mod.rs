@@ -1,5 +1,6 @@
 //! A loaded network. Every buffer and bind group is made here, so that a step only encodes.
 
+mod ahead;
 mod encode;
 mod picks;
 mod profile;
@@ -16,6 +17,7 @@ use crate::plan::{Dispatch, Job, Launch, Plan, Resource, STEPS_IN_FLIGHT, TALLY_
 use crate::schedule::{Schedule, Scheduled};
 use crate::staging::{Readback, UploadRing};
 use crate::weights;
+use ahead::Ahead;
 use encode::Bound;
 use kiln_program::pick::{Pick, Picked};
 use kiln_program::transfer::Transfers;
@@ -47,6 +49,7 @@ pub struct Gpu {
     inputs: UploadRing,
     kept: Readback,
     picks: Picks,
+    ahead: Ahead<wgpu::CommandBuffer>,
     units: Units,
     /// Present while a profile is taken.
     profiler: Option<Profiler>,
@@ -112,6 +115,7 @@ impl Gpu {
             inputs: UploadRing::new(context, 1, input_bytes)?,
             kept: Readback::new(context, kept_bytes + TALLY_BYTES)?,
             picks: Picks::new(context, job.network, pick_bytes)?,
+            ahead: Ahead::new(),
             units: Units::new(job, capacity),
             profiler: None,
             buffers,
@@ -127,13 +131,10 @@ impl Gpu {
         let submission = self.context.submit(upload)?;
         self.steps.submitted(submission.clone());
         self.inputs.submitted(submission);
-        let (dispatches, bound) = (&self.schedule.programs[0].dispatches, &self.bound[0]);
+        let program = (&*self.schedule.programs[0].dispatches, &*self.bound[0]);
         let encode = |_| {
-            let launches = self.schedule.selected.iter();
-            let launches = launches.map(|&(at, launch)| (&dispatches[at], &bound[at], launch));
-            let mut encoder = self.context.encoder();
-            encode::encode(&mut encoder, launches, None, &self.tally);
-            encoder.finish()
+            self.tally.expect();
+            encode::encode_whole(&self.context, program, &self.schedule.selected, &self.tally)
         };
         let commands: Vec<_> = (0..repeats).map(encode).collect();
         self.context.wait(None)?;
@@ -186,9 +187,17 @@ impl Gpu {
     ) -> Result<(usize, wgpu::SubmissionIndex)> {
         let Schedule { programs, selected, submit_flops, .. } = &self.schedule;
         let profiler = with_room(&mut self.profiler, &self.context)?;
+        if first == 0
+            && profiler.is_none()
+            && let Some(commands) = self.ahead.take(id, selected)
+        {
+            self.tally.expect();
+            return Ok((selected.len(), self.context.submit_all([encoder.finish(), commands])?));
+        }
         let most = match &profiler {
             Some(profiler) => profiler.room(),
-            None if self.picks.any_outstanding() => usize::MAX,
+            // The device has as much to do as this takes to encode.
+            None if self.picks.outstanding().any(|program| program == id) => usize::MAX,
             None => FIRST_DISPATCHES.max(2 * first),
         };
         let mut flops = 0;
@@ -271,12 +280,15 @@ impl Backend for Gpu {
 
     fn pick(&mut self, picks: &[Pick]) -> Result<()> {
         self.context.check()?;
-        let selected = self.schedule.select_pick(picks)?;
+        let (id, selected) = self.schedule.select_pick(picks)?;
         self.picks.check_room(picks)?;
-        let Some((id, launch, logits)) = selected else {
-            self.picks.skip();
+        let Some((launch, logits)) = selected else {
+            self.picks.skip(id);
             return Ok(());
         };
+        if self.profiler.is_none() && self.schedule.fits_one_command_buffer() {
+            self.ahead.note(id, &self.schedule.selected);
+        }
         let buffers = PickBuffers {
             requests: &self.buffers[&Resource::Requests],
             picked: &self.buffers[&Resource::Picked],
@@ -293,6 +305,14 @@ impl Backend for Gpu {
     }
 
     fn wait(&mut self) -> Result<Picked<'_>> {
+        if self.picks.outstanding().next() == Some(ProgramId::DECODER) {
+            let will_idle = !self.picks.followed && self.picks.outstanding().count() == 1;
+            self.ahead.end_round(will_idle, |id, launches| {
+                let dispatches = &self.schedule.programs[id.index()].dispatches;
+                let program = (&**dispatches, &*self.bound[id.index()]);
+                encode::encode_whole(&self.context, program, launches, &self.tally)
+            });
+        }
         self.picks.wait(&self.context)
     }
 

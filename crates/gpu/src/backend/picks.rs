@@ -13,8 +13,7 @@ pub struct Picks {
     vocabulary: usize,
     uploads: UploadRing,
     idle: Vec<Readback>,
-    /// Each outstanding pick's token count, and its read-back if it has any.
-    outstanding: VecDeque<(usize, Option<Awaited>)>,
+    outstanding: VecDeque<Outstanding>,
     words: Vec<u32>,
     tokens: Vec<TokenId>,
     logits: Vec<f32>,
@@ -26,10 +25,11 @@ pub struct Picks {
     latest_waits: Vec<Duration>,
 }
 
-struct Awaited {
+struct Outstanding {
     program: ProgramId,
-    readback: Readback,
-    expected: Expected,
+    count: usize,
+    /// Missing if it has no rows.
+    awaited: Option<(Readback, Expected)>,
 }
 
 /// The device's buffers that a pick uses.
@@ -68,13 +68,14 @@ impl Picks {
         Ok(())
     }
 
-    pub fn any_outstanding(&self) -> bool {
-        !self.outstanding.is_empty()
+    /// Whose tokens are yet to be waited for, the oldest first.
+    pub fn outstanding(&self) -> impl Iterator<Item = ProgramId> {
+        self.outstanding.iter().map(|pick| pick.program)
     }
 
     /// Records a pick of no rows, which needs nothing from the device.
-    pub fn skip(&mut self) {
-        self.outstanding.push_back((0, None));
+    pub fn skip(&mut self, program: ProgramId) {
+        self.outstanding.push_back(Outstanding { program, count: 0, awaited: None });
         self.latest = 0;
     }
 
@@ -105,17 +106,19 @@ impl Picks {
         }
         let (expected, submission) = buffers.tally.request(context, encoder, &mut readback, end)?;
         self.uploads.submitted(submission);
-        self.outstanding.push_back((picks.len(), Some(Awaited { program, readback, expected })));
-        (self.latest, self.followed) = (picks.len(), false);
+        let (count, awaited) = (picks.len(), Some((readback, expected)));
+        self.outstanding.push_back(Outstanding { program, count, awaited });
+        (self.latest, self.followed) = (count, false);
         Ok(())
     }
 
     pub fn wait(&mut self, context: &Context) -> Result<Picked<'_>> {
         let none = || Error::InvalidStep("no pick is outstanding".into());
-        let (count, awaited) = self.outstanding.pop_front().ok_or_else(none)?;
+        let Outstanding { program, count, awaited } =
+            self.outstanding.pop_front().ok_or_else(none)?;
         self.tokens.clear();
         self.logits.clear();
-        if let Some(Awaited { program, mut readback, expected }) = awaited {
+        if let Some((mut readback, expected)) = awaited {
             let start = Instant::now();
             // A thread that sleeps takes some 0.3 ms more to give an idle device its next step.
             if !self.followed {

@@ -28,8 +28,17 @@ impl Tally {
 
     /// Metal runs the dispatches of a pass in order, so this goes last in its pass.
     pub fn count_in(&self, pass: &mut wgpu::ComputePass) {
-        self.encoded.fetch_add(TALLY_STRIDE, Ordering::Relaxed);
+        self.expect();
+        self.advance_in(pass);
+    }
+
+    /// For a command buffer that may never be submitted. If it is, [`Self::expect`] comes first.
+    pub fn advance_in(&self, pass: &mut wgpu::ComputePass) {
         self.bound.encode(pass, &self.dispatch, &Launch { grid: [1; 3], ..Launch::default() });
+    }
+
+    pub fn expect(&self) {
+        self.encoded.fetch_add(TALLY_STRIDE, Ordering::Relaxed);
     }
 
     /// For a command buffer with no pass of its own.

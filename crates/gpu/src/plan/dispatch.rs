@@ -5,7 +5,7 @@ use crate::tables::StepShape;
 use kiln_program::Value;
 
 /// A dispatch as one step needs it.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Launch {
     pub grid: [usize; 3],
     pub rows: usize,
@@ -21,6 +21,11 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// All of it that reaches the device.
+    pub fn without_costs(self) -> Self {
+        Self { bytes: 0, flops: 0, ..self }
+    }
+
     /// About so many launches that do its work together, if its kernel allows that.
     pub fn slices(self, count: usize) -> impl Iterator<Item = Self> {
         let [groups, y, z] = self.grid;

@@ -164,7 +164,7 @@ impl Backend for Emulated {
 
     fn pick(&mut self, picks: &[Pick]) -> Result<()> {
         let (mut outcome, vocabulary) = (Outcome::default(), self.schedule.network.vocabulary());
-        if let Some((id, launch, logits)) = self.schedule.select_pick(picks)? {
+        if let (id, Some((launch, logits))) = self.schedule.select_pick(picks)? {
             let mut requests = Vec::new();
             write_requests(picks, vocabulary, &mut requests);
             self.memory.write(Resource::Requests, 0, &requests);
