@@ -48,7 +48,7 @@ pub(super) struct Chances {
     /// Whether trying costs more than rows, so that it is done ever more rarely while it fails.
     backs_off: bool,
     requests: BTreeMap<RequestId, Record>,
-    /// What a new request starts with: the last one's, if all of its drafts failed.
+    /// What a new request starts with: the last one's, if none of its tokens passed.
     inherited: Record,
     /// How each position does beside the first, over all requests.
     positions: [Tally; MAX_TENTATIVE],
@@ -59,8 +59,6 @@ impl Chances {
     const POSITION_PRIOR: f32 = 6.0;
     /// Of the wait between tries, which ends at some hundreds of tokens.
     const MOST_DOUBLINGS: u32 = 5;
-    /// The fewest failures that count against the next request.
-    const DAMNING_FAILURES: u32 = 4;
 
     pub fn new(backs_off: bool) -> Self {
         Self { backs_off, ..Self::default() }
@@ -104,9 +102,8 @@ impl Chances {
 
     pub fn forget(&mut self, request: RequestId) {
         let Some(record) = self.requests.remove(&request) else { return };
-        let has_only_failed =
-            record.tally.accepted == 0.0 && record.failures >= Self::DAMNING_FAILURES;
-        self.inherited = if self.backs_off && has_only_failed { record } else { Record::default() };
+        let is_handed_on = self.backs_off && record.tally.accepted == 0.0;
+        self.inherited = if is_handed_on { record } else { Record::default() };
     }
 }
 
