@@ -10,6 +10,10 @@ use kiln_program::{PAGE_TOKENS, Pool, Result};
 /// No workgroup walks more tokens than this, so that no dispatch grows with the context.
 const LONGEST_SPLIT: usize = 1 << 16;
 
+/// Short sequences are split as if their context were a multiple of this, so that a launch stays
+/// the same for many steps and can be encoded ahead.
+const CONTEXT_STEP: usize = 64;
+
 #[derive(Clone, Copy)]
 pub enum Kernel {
     Tiles(AttentionKernel),
@@ -110,18 +114,20 @@ impl Walk {
             Kernel::Rows(_) => class.most_rows * self.group().div_ceil(self.queries),
         };
         let walks = query_blocks * self.layout.cache.heads;
+        let covered =
+            if self.span == Span::Short { longest.next_multiple_of(CONTEXT_STEP) } else { longest };
         let wanted = match shape.forced {
             Some(Forced { split: true, .. }) => longest,
             None if longest > self.unsplit => {
                 let busy = longest * self.busy_workgroups / (tokens * walks);
-                busy.min(longest.div_ceil(self.least_blocks * self.block))
+                busy.min(covered.div_ceil(self.least_blocks * self.block))
             }
             _ => 1,
         };
         let wanted = wanted.max(longest.div_ceil(LONGEST_SPLIT));
         let room = self.most_splits.min(self.most_partials / (class.rows * self.heads));
-        let span = longest.div_ceil(wanted.min(room).max(1)).next_multiple_of(self.block);
-        let splits = longest.div_ceil(span);
+        let span = covered.div_ceil(wanted.min(room).max(1)).next_multiple_of(self.block);
+        let splits = covered.div_ceil(span);
         // Under a causal mask a span's rows see half of each other.
         let pairs = class.rows * (tokens / class.sequences).saturating_sub(class.most_rows / 2);
         Some(Launch {

@@ -88,3 +88,22 @@ fn no_dispatch_grows_with_the_context() {
         assert!(flops.max().unwrap() < schedule.submit_flops * 5 / 4);
     }
 }
+
+/// Only then can a step that waits for the host be encoded ahead.
+#[test]
+fn the_launches_of_a_draft_seldom_change_as_the_context_grows() {
+    let network = networks::shape("dense-8b");
+    for registry in [Registry::metal(), Registry::nvidia()] {
+        let job = Job::new(&network, &networks::SERVING, &registry);
+        let capacity = Capacity { pages: vec![256], ..Capacity::default() };
+        let mut schedule = Schedule::new(job, Plan::new(job).unwrap().programs, &capacity);
+        let launches = |depth| {
+            let step = Work { sequences: 1, rows: 4, depth }.step(&network);
+            schedule.select(ProgramId::DECODER, &step, 0).unwrap();
+            Vec::from_iter(schedule.selected.iter().map(|&(at, it)| (at, it.without_costs())))
+        };
+        let mut steps: Vec<_> = (0..1000).map(|round| 3 * round).map(launches).collect();
+        steps.dedup();
+        assert!(steps.len() < 60, "{}", steps.len());
+    }
+}

@@ -68,7 +68,7 @@ const FAULTS: &[(&str, &str, &str)] = &[
     (COMPRESSED, "include/cache_write", "«bit / 32u + 1u == word¦false»"),
     (COMPRESSED, "include/cache_read", "(«stored.y << 1u¦0u»)"),
     (COMPRESSED, "include/cache_read", "- «1152h¦1024h»"),
-    (DENSE, "embed", "entry = «picked[entry - PICKED]¦entry - PICKED»;"),
+    (DENSE, "embed", "min(«picked[entry - PICKED]¦entry - PICKED», "),
     (DENSE, "embed", "«entry - args.first_output¦entry», id.x)"),
     (DENSE, "include/linear_input", "+ «args.eps¦0.0»)"),
     (DENSE, "include/matvec_rows", "total += team_squares[team * TOKENS + «token¦0u»];"),
