@@ -94,6 +94,9 @@ pub(super) struct Prices {
     /// By the logarithm of the sequences.
     timings: BTreeMap<(u32, Work), Timings>,
     timed_steps: u64,
+    /// The latest steps in a row that had no drafts, and after how many drafting is timed again.
+    plain_steps: u64,
+    patience: u64,
 }
 
 impl Prices {
@@ -102,8 +105,12 @@ impl Prices {
             Reading::of(network.program(ProgramId::DECODER));
         let cpu_row = (CPU_ROW_PER_BYTE * weights / bytes).max(LEAST_CPU_ROW);
         let (row, stall) = if runs_ahead { (GPU_ROW, GPU_STALL) } else { (cpu_row, 0.0) };
-        let row = (row + expert_bytes / bytes).min(DEAREST_ROW);
-        Self { row, stall, timings: BTreeMap::new(), timed_steps: 0 }
+        Self::estimated((row + expert_bytes / bytes).min(DEAREST_ROW), stall)
+    }
+
+    fn estimated(row: f32, stall: f32) -> Self {
+        let (timings, patience) = (BTreeMap::new(), SHORTEST_LIFETIME);
+        Self { row, stall, timings, timed_steps: 0, plain_steps: 0, patience }
     }
 
     /// A step of so many sequences, which checks so many drafted tokens in all.
@@ -138,6 +145,20 @@ impl Prices {
         if self.step(sequences, drafted) < TOO_CHEAP * self.step(sequences, 0) {
             let (plain, now) = ((sequences.ilog2(), Work::Step(0)), self.timed_steps);
             self.timings.retain(|&key, it| key != plain || now < it.taken_at + SHORTEST_LIFETIME);
+        }
+        self.plain_steps = if drafted == 0 { self.plain_steps + 1 } else { 0 };
+        if self.plain_steps >= self.patience {
+            self.forget_drafting();
+        }
+    }
+
+    /// A kernel's first runs can be slow, and timings that end the drafting would never be
+    /// corrected. So the first ones are dropped early, and later ones ever later.
+    fn forget_drafting(&mut self) {
+        let before = self.timings.len();
+        self.timings.retain(|&(_, work), _| work == Work::Step(0));
+        if self.timings.len() < before {
+            (self.plain_steps, self.patience) = (0, LIFETIME.min(2 * self.patience));
         }
     }
 
@@ -177,7 +198,7 @@ mod tests {
 
     #[test]
     fn timings_replace_the_estimate_until_they_are_old() {
-        let mut prices = Prices { row: 0.2, stall: 0.2, timings: BTreeMap::new(), timed_steps: 0 };
+        let mut prices = Prices::estimated(0.2, 0.2);
         let is_near = |found: f32, expected: f32| (found - expected).abs() < 1e-3;
         assert!(is_near(prices.step(1, 3), 1.8));
         for (drafted, milliseconds) in [(0, [10, 90, 10]), (3, [12, 12, 70])] {
@@ -194,12 +215,31 @@ mod tests {
     #[test]
     fn a_plain_step_that_seems_slower_than_one_with_drafts_is_timed_again() {
         let is_trusted = |plain| {
-            let timings = BTreeMap::new();
-            let mut prices = Prices { row: 0.2, stall: 0.2, timings, timed_steps: 0 };
+            let mut prices = Prices::estimated(0.2, 0.2);
             (0..3).for_each(|_| prices.time_step(1, 0, Duration::from_millis(plain)));
             (0..40).for_each(|_| prices.time_step(1, 2, Duration::from_millis(14)));
             prices.knows_plain_step(1)
         };
         assert_eq!([10, 14, 20].map(is_trusted), [true, true, false]);
+    }
+
+    #[test]
+    fn timings_that_end_the_drafting_are_taken_again_soon_and_then_ever_later() {
+        let mut prices = Prices::estimated(0.2, 0.2);
+        let milliseconds = Duration::from_millis;
+        (0..100).for_each(|_| prices.time_step(1, 0, milliseconds(10)));
+        let waits = [(); 6].map(|()| {
+            for _ in 0..FEWEST_TIMINGS {
+                prices.time_pass(1, 0, milliseconds(50));
+                prices.time_step(1, 3, milliseconds(90));
+            }
+            let mut steps = 0;
+            while prices.step(1, 3) > 2.0 || prices.pass(1, 0, 0.1) > 0.2 {
+                prices.time_step(1, 0, milliseconds(10));
+                steps += 1;
+            }
+            steps
+        });
+        assert_eq!(waits, [32, 64, 128, 256, 512, 512]);
     }
 }
