@@ -70,5 +70,12 @@ fn a_crowd_says_the_same_with_drafts_that_pass_in_full_in_part_or_not_at_all() {
         });
         assert!(all.0 == all.1 && all.0 > 60, "{}: {all:?}", case.name);
         assert!(0 < some.0 && some.0 < some.1 && none.0 == 0 && none.1 > 0, "{some:?} {none:?}");
+
+        // Left alone, a head's last token reaches the checking step without the host.
+        let rig = Rig::new(&drafted, kv_format);
+        let (backend, head) = (rig.load(&*device), rig.head());
+        let engine = rig.start(backend, vec![Box::new(head)]);
+        assert_eq!(replies(&engine), expected, "{}", case.name);
+        assert!(engine.stats().drafted_tokens > 60, "{}", case.name);
     }
 }
