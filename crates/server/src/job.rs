@@ -136,8 +136,7 @@ impl Run {
 
     async fn whole(mut self) -> Result<Response> {
         while let Some(update) = self.next().await? {
-            self.kept.catch_up().await?;
-            self.write(update, None);
+            self.write(update, None).await?;
         }
         let Self { reply, usage, kept, .. } = self;
         kept.until_sent(blocking(move || Ok(reply.whole(usage))).await?).await
@@ -148,29 +147,29 @@ impl Run {
         self.reply.begin(&mut opening);
         sse::response(stream::unfold(Some((self, opening)), |state| async {
             let (mut run, mut frames) = state?;
-            let goes_on = run.fill(&mut frames).await;
+            let goes_on = run.fill(&mut frames).await.unwrap_or_else(|error| {
+                run.reply.fail(&error, &mut frames);
+                false
+            });
             Some((frames, goes_on.then(|| (run, Frames::default()))))
         }))
     }
 
     /// Waits until there is something to send. Returns whether more will follow.
-    async fn fill(&mut self, frames: &mut Frames) -> bool {
+    async fn fill(&mut self, frames: &mut Frames) -> Result<bool> {
         let deadline = Instant::now() + sse::KEEP_ALIVE;
         while frames.is_empty() {
             match timeout_at(deadline, self.next()).await {
                 Err(_silence) => self.reply.keep_alive(frames),
-                Ok(Ok(Some(update))) => self.write(update, Some(frames)),
+                Ok(Ok(Some(update))) => self.write(update, Some(frames)).await?,
                 Ok(Ok(None)) => {
                     self.reply.end(self.usage, frames);
-                    return false;
+                    return Ok(false);
                 }
-                Ok(Err(error)) => {
-                    self.reply.fail(&error, frames);
-                    return false;
-                }
+                Ok(Err(error)) => return Err(error),
             }
         }
-        true
+        Ok(true)
     }
 
     async fn next(&mut self) -> Result<Option<Update>> {
@@ -181,11 +180,11 @@ impl Run {
         if update.is_none() {
             self.exchange.record().ending = self.ending;
         }
-        update.iter().try_for_each(|update| self.kept.add(&update.event, self.streams))?;
         Ok(update)
     }
 
-    fn write(&mut self, update: Update, mut stream: Option<&mut Frames>) {
+    async fn write(&mut self, update: Update, mut stream: Option<&mut Frames>) -> Result<()> {
+        self.kept.add(&update.event, self.streams).await?;
         self.note(update.choice, &update.event);
         if self.shows_stop_string
             && let Event::Finished(FinishReason::StopString(stop), _) = &update.event
@@ -196,6 +195,7 @@ impl Run {
         if self.reply.is_over() {
             self.generation.stop();
         }
+        Ok(())
     }
 
     fn note(&mut self, choice: usize, event: &Event) {

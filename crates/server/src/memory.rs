@@ -90,7 +90,8 @@ impl Kept {
         Ok(Self { charge: account.charge(bytes + SHORT_REPLY)?, bytes })
     }
 
-    pub fn add(&mut self, event: &Event, streams: bool) -> Result<()> {
+    /// May wait for room. Meanwhile the reply is not read, and so pauses.
+    pub async fn add(&mut self, event: &Event, streams: bool) -> Result<()> {
         let entries = |token: &ScoredToken| 2 + token.top.len();
         let (field, bytes) = match event {
             Event::PromptLogprobs(tokens) => {
@@ -110,14 +111,15 @@ impl Kept {
                     format!("the reply would take over {limit} bytes; ask for less, or stream");
                 Err(ApiError::invalid(field, reason))
             }
-            // A reply that is under way is not lost for a few bytes, and a whole one can catch up.
-            Err(_) if bytes < SHORT_REPLY || !streams => Ok(()),
-            outcome => Ok(outcome?),
+            // A stream that is under way is not held up for a few bytes.
+            Err(_) if streams && bytes < SHORT_REPLY => Ok(()),
+            Err(_) => self.catch_up().await,
+            Ok(()) => Ok(()),
         }
     }
 
-    /// Waits until all that was added is charged. Meanwhile the reply is not read, and so pauses.
-    pub async fn catch_up(&mut self) -> Result<()> {
+    /// Waits until all that was added is charged.
+    async fn catch_up(&mut self) -> Result<()> {
         // Replies that lack much may be waiting for each other, so they soon give up.
         let lacks_much = self.bytes >= self.charge.bytes() + SHORT_REPLY;
         let patience = if lacks_much { limits::ROOM_TIME } else { limits::UNREAD_TIME };
@@ -161,17 +163,46 @@ impl From<Shortage> for ApiError {
 mod tests {
     use super::*;
     use futures_util::FutureExt;
+    use kiln_runtime::Reservation;
+
+    fn text(bytes: usize) -> Event {
+        Event::Text("a".repeat(bytes))
+    }
+
+    /// A reply that has begun, and what others hold, which is all the rest.
+    fn crowded(streams: bool) -> (Kept, Reservation) {
+        let ledger = Ledger::new(1 << 20);
+        let kept = Kept::new(&Account::new(ledger.empty(), ledger.clone()), streams).unwrap();
+        let others = ledger.try_reserve(ledger.capacity() - kept.charge.bytes() as u64).unwrap();
+        (kept, others)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_reply_waits_for_room_that_others_hold() {
+        for streams in [false, true] {
+            let ((mut kept, others), event) = (crowded(streams), text(100 << 10));
+            let mut adding = Box::pin(kept.add(&event, streams));
+            assert!(adding.as_mut().now_or_never().is_none());
+            drop(others);
+            adding.await.unwrap();
+            assert!(kept.charge.bytes() >= 100 << 10);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_reply_that_gets_no_room_is_busy() {
+        for streams in [false, true] {
+            let (mut kept, _others) = crowded(streams);
+            let error = kept.add(&text(100 << 10), streams).await.unwrap_err();
+            assert_eq!(error.status, StatusCode::TOO_MANY_REQUESTS);
+        }
+    }
 
     #[tokio::test]
-    async fn a_whole_reply_waits_for_room_that_others_hold() {
-        let ledger = Ledger::new(1 << 20);
-        let account = Account::new(ledger.empty(), ledger.clone());
-        let mut kept = Kept::new(&account, false).unwrap();
-        let others = ledger.try_reserve(900 << 10).unwrap();
-        kept.add(&Event::Text("a".repeat(100 << 10)), false).unwrap();
-        assert!(kept.catch_up().now_or_never().is_none());
-        drop(others);
-        kept.catch_up().await.unwrap();
-        assert!(kept.charge.bytes() >= 100 << 10);
+    async fn a_stream_of_short_pieces_goes_on_without_room() {
+        let (mut kept, _others) = crowded(true);
+        for _ in 0..100 {
+            kept.add(&text(1 << 10), true).now_or_never().unwrap().unwrap();
+        }
     }
 }
