@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from support.harness import KILN, PATIENCE_SECONDS, ROOT, SMOL, serving
+from support.random_models import write_random
 from support.tiny_models import write_hybrid
 
 GREEDY = ["--device", "cpu", "--temperature", "0"]
@@ -124,6 +125,22 @@ def test_bench_runs_a_bare_shape(tiny):
     assert report["weights"] == "random" and report["prefill_tokens_per_second"] is None
     assert 0 < report["decode_tokens_per_second"] < math.inf
     assert sum(kernel["calls"] for kernel in report["decode_profile"]) > 0
+
+
+def test_bench_refuses_more_long_streams_than_there_are_windows(tmp_path):
+    shape = write_random(tmp_path, "windowed") / "config.json"
+    config = json.loads(shape.read_text())
+    # The windows take 190 MB, and the one full layer a tenth of that.
+    layers = ["sliding_attention"] * 23 + ["full_attention"]
+    config["text_config"].update(
+        layer_types=layers, num_hidden_layers=24, num_kv_shared_layers=0, sliding_window=1024
+    )
+    shape.write_text(json.dumps(config))
+    bench = ["bench", shape, "--device", "cpu", "--max-memory", "200MB", "--text-only"]
+    bench += ["--prefill", "0", "--decode", "4", "--streams", "32", "--repetitions", "1"]
+    refusal = failure(*bench, "--depth", "1100")
+    assert re.search(r"32 sequences at a time \(\d+ beyond the sliding window\)", refusal)
+    assert "decode (32 x 4 tokens, 4 deep)" in kiln(*bench, "--depth", "4")
 
 
 def test_bench_checks_wrong_drafts_in_every_step(tiny):
