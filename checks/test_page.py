@@ -453,7 +453,7 @@ def test_an_image_is_attached_if_the_model_takes_them(visit, sighted):
 
 
 def test_the_picker_says_what_is_loaded_and_what_would_fit(visit, named):
-    flags = ["--threads", "1", "--max-memory", "100MB"]
+    flags = ["--threads", "1", "--max-memory", "120MB"]
     with serving_several([*named, SMOL], *flags) as server:
         page = visit(server)
         picker, models = page.get_by_title("Choose a model"), page.get_by_label("Models")

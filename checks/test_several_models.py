@@ -15,13 +15,13 @@ import openai
 import pytest
 
 from support.harness import KILN, SMOL, serving, serving_several, user, wait_until
+from support.loads import UNREAD
 from support.recordings import RATE, TINY, write_wav
 from support.samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, asking, text_of
 from support.tiny_models import write_scripted
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 AUDIO = "/v1/audio/transcriptions"
-ENDLESS = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True, "stream": True}
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
 
 
@@ -34,9 +34,8 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def room_for_one(tiny):
-    """Flags under which any of those fits, and no two do."""
-    flags = ["--threads", "1", "--max-model-len", "32768", "--max-memory"]
-    return [*flags, "100MB"]
+    """Flags under which any of those fits, and no two do, as its context takes all the room."""
+    return ["--threads", "1", "--max-model-len", "32768", "--max-memory", "120MB"]
 
 
 def says(server, model, route=CHAT):
@@ -51,8 +50,12 @@ def loads(server):
 
 @contextmanager
 def kept_busy(server, model):
-    with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"model": model, "n": 32}) as reply:
+    """The reply is not read, and cannot end because no socket's buffers hold 100 MB of it."""
+    request = UNREAD | {"model": model, "max_tokens": 2000, "stream": True}
+    with server.http.stream("POST", COMPLETIONS, json=request) as reply:
         assert reply.status_code == 200
+        (loaded,) = server.http.get("/models/loaded").json()["models"]
+        assert loaded["context_length"] > request["max_tokens"]
         yield
 
 
