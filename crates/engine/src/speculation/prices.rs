@@ -25,15 +25,18 @@ const DEAREST_PASS: f32 = 0.2;
 /// What has not been timed is priced at this share of its estimate, so that it gets tried.
 const OPTIMISM: f32 = 0.5;
 
-/// The median of a few timings counts, for so many steps after the last.
+/// The median of a few timings counts.
 const FEWEST_TIMINGS: usize = 3;
 const MOST_TIMINGS: usize = 7;
-const LIFETIME: u64 = 512;
+
+/// For how many steps after the last. A GPU's first steps take up to four times as long, and what
+/// seems dear is not run again. So drafting's first timings end early, and later ones ever later.
+const SHORTEST_LIFETIME: u64 = 32;
+const LONGEST_LIFETIME: u64 = 512;
 
 /// If drafts seem to make a step this cheap, the plain one was timed in worse conditions, and
-/// nothing would end the drafting. It is then timed again, but at most once in so many steps.
+/// nothing would end the drafting. It is then timed again, after the shortest lifetime.
 const TOO_CHEAP: f32 = 0.9;
-const SHORTEST_LIFETIME: u64 = 32;
 
 /// What one row reads: all of a dense matrix, and only its own experts.
 #[derive(Default)]
@@ -76,12 +79,36 @@ enum Work {
     Pass(usize),
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Timings {
     /// Seconds over the estimate.
     latest: VecDeque<f32>,
     median: f32,
     taken_at: u64,
+    lifetime: u64,
+}
+
+impl Timings {
+    fn new(work: Work, now: u64) -> Self {
+        let lifetime = if work == Work::Step(0) { LONGEST_LIFETIME } else { SHORTEST_LIFETIME };
+        Self { latest: VecDeque::new(), median: 0.0, taken_at: now, lifetime }
+    }
+
+    fn is_fresh(&self, now: u64) -> bool {
+        now < self.taken_at + self.lifetime
+    }
+
+    fn add(&mut self, ratio: f32, now: u64) {
+        if !self.is_fresh(now) {
+            self.latest.clear();
+            self.lifetime = LONGEST_LIFETIME.min(2 * self.lifetime);
+        }
+        self.latest.truncate(MOST_TIMINGS - 1);
+        self.latest.push_front(ratio.max(f32::MIN_POSITIVE));
+        let mut sorted = Vec::from(self.latest.clone());
+        sorted.sort_by(f32::total_cmp);
+        (self.median, self.taken_at) = (sorted[(sorted.len() - 1) / 2], now);
+    }
 }
 
 /// All prices are shares of the estimated time of a step with one row.
@@ -94,9 +121,6 @@ pub(super) struct Prices {
     /// By the logarithm of the sequences.
     timings: BTreeMap<(u32, Work), Timings>,
     timed_steps: u64,
-    /// The latest steps in a row that had no drafts, and after how many drafting is timed again.
-    plain_steps: u64,
-    patience: u64,
 }
 
 impl Prices {
@@ -109,8 +133,7 @@ impl Prices {
     }
 
     fn estimated(row: f32, stall: f32) -> Self {
-        let (timings, patience) = (BTreeMap::new(), SHORTEST_LIFETIME);
-        Self { row, stall, timings, timed_steps: 0, plain_steps: 0, patience }
+        Self { row, stall, timings: BTreeMap::new(), timed_steps: 0 }
     }
 
     /// A step of so many sequences, which checks so many drafted tokens in all.
@@ -146,20 +169,6 @@ impl Prices {
             let (plain, now) = ((sequences.ilog2(), Work::Step(0)), self.timed_steps);
             self.timings.retain(|&key, it| key != plain || now < it.taken_at + SHORTEST_LIFETIME);
         }
-        self.plain_steps = if drafted == 0 { self.plain_steps + 1 } else { 0 };
-        if self.plain_steps >= self.patience {
-            self.forget_drafting();
-        }
-    }
-
-    /// A kernel's first runs can be slow, and timings that end the drafting would never be
-    /// corrected. So the first ones are dropped early, and later ones ever later.
-    fn forget_drafting(&mut self) {
-        let before = self.timings.len();
-        self.timings.retain(|&(_, work), _| work == Work::Step(0));
-        if self.timings.len() < before {
-            (self.plain_steps, self.patience) = (0, LIFETIME.min(2 * self.patience));
-        }
     }
 
     pub fn time_pass(&mut self, sequences: usize, drafter: usize, time: Duration) {
@@ -177,18 +186,13 @@ impl Prices {
 
     fn timed(&self, sequences: usize, work: Work) -> Option<f32> {
         let timings = self.timings.get(&(sequences.ilog2(), work))?;
-        let is_fresh = self.timed_steps < timings.taken_at + LIFETIME;
-        (is_fresh && timings.latest.len() >= FEWEST_TIMINGS).then_some(timings.median)
+        let counts = timings.is_fresh(self.timed_steps) && timings.latest.len() >= FEWEST_TIMINGS;
+        counts.then_some(timings.median)
     }
 
     fn add(&mut self, sequences: usize, work: Work, ratio: f32) {
-        let timings = self.timings.entry((sequences.ilog2(), work)).or_default();
-        let is_fresh = self.timed_steps < timings.taken_at + LIFETIME;
-        timings.latest.truncate(if is_fresh { MOST_TIMINGS - 1 } else { 0 });
-        timings.latest.push_front(ratio.max(f32::MIN_POSITIVE));
-        let mut sorted = Vec::from(timings.latest.clone());
-        sorted.sort_by(f32::total_cmp);
-        (timings.median, timings.taken_at) = (sorted[(sorted.len() - 1) / 2], self.timed_steps);
+        let (entry, now) = (self.timings.entry((sequences.ilog2(), work)), self.timed_steps);
+        entry.or_insert_with(|| Timings::new(work, now)).add(ratio, now);
     }
 }
 
@@ -208,7 +212,7 @@ mod tests {
         }
         assert!(is_near(prices.step(1, 3), 1.2) && is_near(prices.step(1, 4), 1.3));
         assert!(!prices.knows_plain_step(2));
-        (0..LIFETIME).for_each(|_| prices.time_step(1, 0, Duration::from_millis(10)));
+        (0..LONGEST_LIFETIME).for_each(|_| prices.time_step(1, 0, Duration::from_millis(10)));
         assert!(is_near(prices.step(1, 3), 1.4));
     }
 
@@ -224,22 +228,26 @@ mod tests {
     }
 
     #[test]
-    fn timings_that_end_the_drafting_are_taken_again_soon_and_then_ever_later() {
-        let mut prices = Prices::estimated(0.2, 0.2);
-        let milliseconds = Duration::from_millis;
-        (0..100).for_each(|_| prices.time_step(1, 0, milliseconds(10)));
-        let waits = [(); 6].map(|()| {
-            for _ in 0..FEWEST_TIMINGS {
-                prices.time_pass(1, 0, milliseconds(50));
-                prices.time_step(1, 3, milliseconds(90));
-            }
-            let mut steps = 0;
-            while prices.step(1, 3) > 2.0 || prices.pass(1, 0, 0.1) > 0.2 {
-                prices.time_step(1, 0, milliseconds(10));
-                steps += 1;
-            }
-            steps
-        });
-        assert_eq!(waits, [32, 64, 128, 256, 512, 512]);
+    fn a_length_that_seemed_dear_is_timed_again_soon_and_then_ever_later() {
+        for length_in_use in [0, 1] {
+            let mut prices = Prices::estimated(0.2, 0.2);
+            let milliseconds = Duration::from_millis;
+            let waits = [(); 6].map(|()| {
+                (0..FEWEST_TIMINGS).for_each(|_| prices.time_step(1, 0, milliseconds(10)));
+                for _ in 0..FEWEST_TIMINGS {
+                    prices.time_step(1, 3, milliseconds(90));
+                    prices.time_pass(1, 0, milliseconds(50));
+                }
+                let mut steps = 0;
+                while prices.step(1, 3) > 2.0 || prices.pass(1, 0, 0.1) > 0.2 {
+                    // Without a plain step now and then, no timing would count.
+                    let drafted = if steps % 100 == 99 { 0 } else { length_in_use };
+                    prices.time_step(1, drafted, milliseconds(10 + 2 * drafted as u64));
+                    steps += 1;
+                }
+                steps
+            });
+            assert_eq!(waits, [32, 64, 128, 256, 512, 512], "beside {length_in_use}");
+        }
     }
 }
