@@ -23,8 +23,16 @@ impl Tally {
     }
 
     fn fade(&mut self, times: f32) {
-        let left = Self::FADE.powf(times);
-        (self.accepted, self.promised) = (self.accepted * left, self.promised * left);
+        *self = self.scaled(Self::FADE.powf(times));
+    }
+
+    /// The same record, with the weight of at most so many tokens.
+    fn at_most(self, promised: f32) -> Self {
+        self.scaled(promised / self.promised.max(promised))
+    }
+
+    fn scaled(self, factor: f32) -> Self {
+        Self { accepted: self.accepted * factor, promised: self.promised * factor }
     }
 
     fn add(&mut self, promised: f32, passed: bool) {
@@ -41,6 +49,8 @@ struct Record {
     length: usize,
     /// The latest drafts of which nothing passed.
     failures: u32,
+    /// Whether any of this request's own tokens has.
+    has_passed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -48,7 +58,7 @@ pub(super) struct Chances {
     /// Whether trying costs more than rows, so that it is done ever more rarely while it fails.
     backs_off: bool,
     requests: BTreeMap<RequestId, Record>,
-    /// What a new request starts with: the last one's, if none of its tokens passed.
+    /// What a new request starts with, if trying costs: the last one's.
     inherited: Record,
     /// How each position does beside the first, over all requests.
     positions: [Tally; MAX_TENTATIVE],
@@ -57,6 +67,8 @@ pub(super) struct Chances {
 impl Chances {
     const REQUEST_PRIOR: f32 = 2.0;
     const POSITION_PRIOR: f32 = 6.0;
+    /// Enough that a few misses at a request's start do not stop a drafter that has been right.
+    const INHERITED_TOKENS: f32 = 12.0;
     /// Of the wait between tries, which ends at some hundreds of tokens.
     const MOST_DOUBLINGS: u32 = 5;
 
@@ -86,6 +98,7 @@ impl Chances {
     pub fn record(&mut self, request: RequestId, drafted: usize, accepted: usize) {
         let Some(record) = self.requests.get_mut(&request) else { return };
         record.failures = if accepted == 0 { record.failures + 1 } else { 0 };
+        record.has_passed |= accepted > 0;
         let first = (record.confidence * record.tally.trust(Self::REQUEST_PRIOR)).min(SUREST);
         self.positions.iter_mut().for_each(|position| position.fade(1.0));
         // The tokens after the first miss were never put to the test.
@@ -101,9 +114,13 @@ impl Chances {
     }
 
     pub fn forget(&mut self, request: RequestId) {
-        let Some(record) = self.requests.remove(&request) else { return };
-        let is_handed_on = self.backs_off && record.tally.accepted == 0.0;
-        self.inherited = if is_handed_on { record } else { Record::default() };
+        if let Some(record) = self.requests.remove(&request).filter(|_| self.backs_off) {
+            self.inherited = Record {
+                tally: record.tally.at_most(Self::INHERITED_TOKENS),
+                failures: if record.has_passed { 0 } else { record.failures },
+                ..Record::default()
+            };
+        }
     }
 }
 
@@ -150,5 +167,21 @@ mod tests {
         assert!(failing.iter().sum::<usize>() <= 16, "{failing:?}");
         let passing: Vec<_> = (0..12).map(|_| tries_in_a_request(1)).collect();
         assert_eq!(passing.last(), Some(&50), "{passing:?}");
+    }
+
+    #[test]
+    fn a_drafter_that_has_been_right_outlasts_a_few_misses_in_the_next_request_but_not_many() {
+        let mut chances = Chances::new(true);
+        for round in 0..100 {
+            chances.of(RequestId(0), 0.8, round);
+            chances.record(RequestId(0), 1, usize::from(round % 5 > 0));
+        }
+        chances.forget(RequestId(0));
+        let misses = |&length: &usize| {
+            let is_promising = chances.of(RequestId(1), 0.8, length)[0] > 0.5;
+            is_promising.then(|| chances.record(RequestId(1), 1, 0)).is_some()
+        };
+        let misses = (0..100).take_while(misses).count();
+        assert!((8..=14).contains(&misses), "{misses}");
     }
 }
